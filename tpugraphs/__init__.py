@@ -1,0 +1,56 @@
+"""A learned cost model for TPU/XLA graphs. A lower score means faster, everywhere.
+
+The names listed here are the public interface. They load on first use, so that reading a file
+does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpugraphs.cost_model import CostModel
+    from tpugraphs.data.configs import Configs
+    from tpugraphs.data.graph import Graph
+    from tpugraphs.data.loading import load, load_all
+    from tpugraphs.data.record import Record
+    from tpugraphs.errors import DivergenceError, InputError
+    from tpugraphs.evaluation.report import evaluate
+    from tpugraphs.training.run import train
+
+__all__ = [
+    "Configs",
+    "CostModel",
+    "DivergenceError",
+    "Graph",
+    "InputError",
+    "Record",
+    "evaluate",
+    "load",
+    "load_all",
+    "train",
+]
+
+_HOMES = {
+    "Configs": "data.configs",
+    "CostModel": "cost_model",
+    "DivergenceError": "errors",
+    "Graph": "data.graph",
+    "InputError": "errors",
+    "Record": "data.record",
+    "evaluate": "evaluation.report",
+    "load": "data.loading",
+    "load_all": "data.loading",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,36 @@
+"""The errors that users are meant to see."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file, array or setting that cannot be used. The message gives the cause."""
+
+
+class DivergenceError(RuntimeError):
+    """Training met a non-finite loss. `model` is a `CostModel` with the last good weights."""
+
+    def __init__(self, message: str, model: Any = None) -> None:
+        super().__init__(message)
+        self.model = model
+
+
+@contextmanager
+def concerning(subject: object) -> Iterator[None]:
+    """Puts the name of a file or record before the message of any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error.__cause__
+
+
+def first_few(items: Sequence[str], count: int = 3) -> str:
+    """A list that stays short in a message.
+
+    >>> first_few(["a", "b", "c"], 2)
+    'a; b; and 1 more'
+    """
+    more = [f"and {len(items) - count} more"] if len(items) > count else []
+    return "; ".join([*items[:count], *more]) or "none"

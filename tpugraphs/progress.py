@@ -1,0 +1,37 @@
+"""Progress on standard error."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+_Item = TypeVar("_Item")
+
+# Names of users' files pass through here, so nothing is read as markup.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def progress_bar(shown: bool = True) -> Progress:
+    """A bar that shows in terminals and notebooks only, and leaves nothing behind."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (shown and (console.is_terminal or console.is_jupyter)),
+    )
+
+
+def tracked(items: Iterable[_Item], description: str, shown: bool = True) -> Iterator[_Item]:
+    with progress_bar(shown) as bar:
+        yield from bar.track(items, description=description)

@@ -1,0 +1,81 @@
+"""Checks and small operations on users' arrays."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from tpugraphs.errors import InputError
+
+AnyArray = NDArray[Any]
+Shape = tuple[int | str, ...]  # A name stands for an axis of any length.
+_Array = TypeVar("_Array", bound=AnyArray)
+
+
+def numbers(name: str, value: ArrayLike, shape: Shape) -> AnyArray:
+    """`value` as an array of real numbers of this shape, without a copy."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} must be a rectangular array of numbers.") from error
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{name} must hold numbers, not {array.dtype.name} values.")
+    if array.ndim != len(shape) or any(
+        isinstance(expected, int) and expected != found
+        for expected, found in zip(shape, array.shape, strict=True)
+    ):
+        wanted = ", ".join(map(str, shape))
+        raise InputError(f"{name} must have shape [{wanted}], not {list(array.shape)}.")
+    return array
+
+
+def floats(name: str, value: ArrayLike, shape: Shape) -> NDArray[np.float32]:
+    """A finite float32 copy."""
+    with np.errstate(over="ignore"):
+        array = numbers(name, value, shape).astype(np.float32, order="C")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity at {first_index(~np.isfinite(array))}.")
+    return array
+
+
+def integers(
+    name: str, value: ArrayLike, shape: Shape, low: int, high: int, dtype: DTypeLike = np.int64
+) -> AnyArray:
+    """A copy in `dtype` of whole numbers from `low` to `high`, both included."""
+    array = numbers(name, value, shape)
+    if array.size == 0 or low <= array.min() <= array.max() <= high:
+        converted = array.astype(dtype, order="C")
+        if array.dtype.kind != "f" or np.array_equal(converted, array):
+            return converted
+    index = first_index(~((array >= low) & (array <= high) & (array == np.floor(array))))
+    raise InputError(
+        f"{name} must hold whole numbers from {low} to {high}, "
+        f"but has {array[tuple(index)]} at {index}."
+    )
+
+
+def first_index(mask: NDArray[np.bool_]) -> list[int]:
+    return [int(index) for index in np.unravel_index(mask.argmax(), mask.shape)]
+
+
+def frozen(array: _Array) -> _Array:
+    array.flags.writeable = False
+    return array
+
+
+def row_keys(rows: AnyArray) -> AnyArray:
+    """One sortable item per row, equal exactly when the rows' bytes are."""
+    if rows.shape[1] == 0:
+        return np.zeros(len(rows), "V1")
+    return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+
+
+def starts_of(counts: AnyArray) -> NDArray[np.int64]:
+    """Where each run starts when runs of these lengths are laid end to end, then the total.
+
+    >>> starts_of(np.array([2, 0, 3])).tolist()
+    [0, 2, 2, 5]
+    """
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts

@@ -1,0 +1,182 @@
+"""Compiler configurations, as option tables and small integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from tpugraphs.data.arrays import (
+    AnyArray,
+    Shape,
+    first_index,
+    floats,
+    frozen,
+    integers,
+    row_keys,
+)
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.options import OptionTable
+from tpugraphs.data.schema import LAYOUT_SLOTS, TILE_FEATURES, Kind
+from tpugraphs.errors import InputError
+
+_LARGEST_AXIS = 63
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Configs:
+    """An immutable list of configs, each a choice among the options of every configurable node.
+
+    A tile config applies to the whole kernel, so it has one column, whose options are the distinct
+    rows of `config_feat`. Any index gives a `Configs`, and `np.asarray` the dataset's own shape.
+
+    >>> keep, swap = [1, 0] + [-1] * 16, [0, 1] + [-1] * 16
+    >>> configs = Configs.from_choices([[keep, swap], [keep]], [[0, 0], [1, 0], [1, 0]])
+    >>> configs[1:]
+    Configs(layout, 2 configs, 2 columns, 3 options)
+    >>> np.asarray(configs).shape
+    (3, 2, 18)
+
+    Attributes:
+        choices: `[configs, columns]`, indices into each column's `options`.
+    """
+
+    _table: OptionTable
+    choices: AnyArray
+
+    @staticmethod
+    def from_choices(options: Sequence[ArrayLike], choices: ArrayLike) -> "Configs":
+        """Candidates of your own. The options need not occur in any file.
+
+        Args:
+            options: for each node of `graph.node_config_ids`, its `[options, 18]` layouts. For a
+                tile kernel, a single `[options, 24]` table.
+            choices: `[configs, len(options)]` integers.
+        """
+        tile = len(options) == 1 and np.shape(options[0])[-1:] == (TILE_FEATURES,)
+        check = _tile_rows if tile else _layout_rows
+        table = OptionTable.stack(
+            [check(f"options[{j}]", rows, ("options",)) for j, rows in enumerate(options)]
+        )
+        picked = integers("choices", choices, ("configs", len(options)), 0, 2**31 - 1, np.int32)
+        if (beyond := picked >= table.counts).any():
+            config, column = first_index(beyond)
+            raise InputError(
+                f"choices has {picked[config, column]} at {[config, column]}, "
+                f"but options[{column}] has only {table.counts[column]} rows."
+            )
+        return _with_table(table, picked)
+
+    @property
+    def options(self) -> tuple[AnyArray, ...]:
+        """For each column, its `[options, 18]` layouts or `[options, 24]` tile sizes."""
+        return self._table.by_column
+
+    @property
+    def kind(self) -> Kind:
+        return "tile" if self._table.rows.shape[1] == TILE_FEATURES else "layout"
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def __getitem__(self, index: int | slice | ArrayLike) -> "Configs":
+        rows: Any = index if isinstance(index, slice) else np.atleast_1d(index)
+        if not isinstance(rows, slice):
+            if rows.ndim > 1 or isinstance(index, tuple):
+                raise IndexError("configs have one axis; index `choices` to select columns")
+            rows = rows if rows.size else slice(0)
+        return Configs(self._table, frozen(self.choices[rows]))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> AnyArray:
+        if copy is False:
+            raise ValueError("configs are stored compactly, so an array of them is always a copy")
+        rows = self._table.rows.astype(dtype or np.float32)[self.choices + self._table.starts[:-1]]
+        return rows[:, 0] if self.kind == "tile" else rows
+
+    def __repr__(self) -> str:
+        return (
+            f"Configs({self.kind}, {len(self)} configs, {self.choices.shape[1]} columns, "
+            f"{len(self._table.rows)} options)"
+        )
+
+
+ConfigsLike = Configs | ArrayLike
+
+
+def configs_for(graph: Graph, configs: ConfigsLike, name: str = "configs") -> Configs:
+    """`configs`, or an array in the dataset's shape, checked against the graph it is meant for."""
+    columns = 1 if graph.node_config_ids is None else len(graph.node_config_ids)
+    if not isinstance(configs, Configs):
+        if graph.kind == "tile":
+            return _tabulate(_tile_rows(name, configs, ("configs",))[:, None])
+        return _tabulate(_layout_rows(name, configs, ("configs", columns)))
+    if configs.kind != graph.kind:
+        raise InputError(f"these are {configs.kind} configs, but the graph takes {graph.kind}s.")
+    if configs.choices.shape[1] != columns:
+        raise InputError(
+            f"the configs cover {configs.choices.shape[1]} nodes, but the graph has {columns} "
+            "configurable nodes. Do they belong to another graph?"
+        )
+    return configs
+
+
+def option_table(configs: Configs) -> OptionTable:
+    """The flat form of `configs.options`, for use inside the package."""
+    return configs._table
+
+
+def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
+    """The distinct configs, and for each of the given ones its position among them."""
+    table, choices = configs._table, configs.choices
+    if (table.first_equal != np.arange(len(table.rows))).any():
+        choices = table.first_equal[choices + table.starts[:-1]] - table.starts[:-1]
+    _, first, inverse = np.unique(row_keys(choices), return_index=True, return_inverse=True)
+    return _with_table(table, choices[first]), inverse
+
+
+def concatenate(first: Configs, second: Configs) -> Configs:
+    """Both lists in one. `first` keeps its option numbers; new options are added after them."""
+    options, added = [], np.empty(second.choices.shape, np.int32)
+    for column, (old, new) in enumerate(zip(first.options, second.options, strict=True)):
+        both = np.concatenate([old, new])
+        _, earliest, inverse = np.unique(row_keys(both), return_index=True, return_inverse=True)
+        kept = np.union1d(np.arange(len(old)), earliest)
+        options.append(both[kept])
+        renumbered = np.searchsorted(kept, earliest[inverse[len(old) :]])
+        added[:, column] = renumbered[second.choices[:, column]]
+    return _with_table(OptionTable.stack(options), np.concatenate([first.choices, added]))
+
+
+def _with_table(table: OptionTable, choices: AnyArray) -> Configs:
+    # Signed, so that a mutation such as `choice - 1` cannot wrap round to a large index.
+    dtype = np.min_scalar_type(-int(table.counts.max(initial=1)) - 1)
+    return Configs(table, frozen(choices.astype(dtype, order="C")))
+
+
+def _layout_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:
+    return integers(name, rows, (*leading, LAYOUT_SLOTS), -1, _LARGEST_AXIS, np.int8)
+
+
+def _tile_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:
+    # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
+    return floats(name, rows, (*leading, TILE_FEATURES)) + np.float32(0)
+
+
+def _tabulate(rows: AnyArray) -> Configs:
+    """Finds the options in `[configs, columns, width]` rows."""
+    options, choices = [], np.empty(rows.shape[1::-1], np.int32)
+    for column in range(rows.shape[1]):
+        column_rows = np.ascontiguousarray(rows[:, column])
+        _, first, choices[column] = np.unique(
+            _sort_keys(column_rows), return_index=True, return_inverse=True
+        )
+        options.append(column_rows[first])
+    return _with_table(OptionTable.stack(options), choices.T)
+
+
+def _sort_keys(rows: AnyArray) -> AnyArray:
+    # Integers sort far faster than bytes, and 18 digits of base 11 fit in one.
+    if rows.dtype == np.int8 and rows.max(initial=0) < 10:
+        return (rows + 1) @ 11 ** np.arange(LAYOUT_SLOTS - 1, -1, -1)
+    return row_keys(rows)

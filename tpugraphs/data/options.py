@@ -1,0 +1,56 @@
+"""The options of all configurable nodes, in one table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpugraphs.data.arrays import AnyArray, frozen, row_keys, starts_of
+from tpugraphs.data.schema import LAYOUT_SLOTS
+
+
+@dataclass(frozen=True, eq=False)
+class OptionTable:
+    """The options of a config's column `j` are `rows[starts[j]:starts[j + 1]]`.
+
+    Attributes:
+        rows: `[options, 18]` int8 layouts, or `[options, 24]` float32 tile sizes.
+        starts: `[columns + 1]`.
+    """
+
+    rows: AnyArray
+    starts: NDArray[np.int64]
+
+    @classmethod
+    def stack(cls, options: Sequence[AnyArray]) -> Self:
+        rows = np.concatenate(options) if options else np.zeros((0, LAYOUT_SLOTS), np.int8)
+        return cls(frozen(rows), frozen(starts_of(np.array([len(o) for o in options], int))))
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        return np.diff(self.starts)
+
+    @cached_property
+    def by_column(self) -> tuple[AnyArray, ...]:
+        return tuple(np.split(self.rows, self.starts[1:])[:-1])
+
+    @cached_property
+    def first_equal(self) -> NDArray[np.int64]:
+        """`[options]`: the first row of the same column with the same content."""
+        return self.find(self)
+
+    def find(self, other: "OptionTable") -> NDArray[np.int64]:
+        """For each of `other`'s rows, the first row here of that column and content, or -1."""
+        keys, first = np.unique(self._keys, return_index=True)
+        if len(keys) == 0:
+            return np.full(len(other.rows), -1)
+        found = np.searchsorted(keys, other._keys).clip(max=len(keys) - 1)
+        return np.where(keys[found] == other._keys, first[found], -1)
+
+    @cached_property
+    def _keys(self) -> AnyArray:
+        columns = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
+        return row_keys(np.hstack([columns[:, None].view(np.uint8), self.rows.view(np.uint8)]))

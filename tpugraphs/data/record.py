@@ -1,0 +1,140 @@
+"""A graph with its configs and, where known, their runtimes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tpugraphs.data.arrays import frozen, numbers
+from tpugraphs.data.configs import Configs, ConfigsLike, concatenate, configs_for
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.schema import Kind
+from tpugraphs.errors import InputError
+
+Times = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    """One layout program or tile kernel. Row `i` of every array is config `i` of its source.
+
+    Make one with `load` or `Record.from_arrays`.
+
+    Attributes:
+        id: the Kaggle ID where the path tells the collection, else the file's stem.
+        runtimes: `[configs]` float64, which holds the dataset's nanoseconds exactly. NaN marks a
+            config with no time. None when the record is unlabelled.
+        normalizers: `[configs]`, what a tile kernel's runtimes are divided by, or None.
+        path: the file that the record was read from, or None.
+    """
+
+    id: str
+    graph: Graph
+    configs: Configs
+    runtimes: Times | None = None
+    normalizers: Times | None = None
+    path: Path | None = None
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        node_feat: ArrayLike,
+        node_opcode: ArrayLike,
+        edge_index: ArrayLike,
+        node_config_ids: ArrayLike | None = None,
+        node_config_feat: ConfigsLike | None = None,
+        node_splits: ArrayLike | None = None,
+        config_feat: ConfigsLike | None = None,
+        config_runtime: ArrayLike | None = None,
+        config_runtime_normalizers: ArrayLike | None = None,
+        id: str = "record",
+    ) -> Self:
+        """Checks and copies arrays named as in the dataset's files.
+
+        A layout record has `node_config_ids` and `node_config_feat`; a tile record has
+        `config_feat`. Runtimes that are absent or all zero make the record unlabelled.
+        """
+        if config_feat is None and node_config_feat is not None and node_config_ids is not None:
+            name, features = "node_config_feat", node_config_feat
+        elif config_feat is not None and node_config_feat is None and node_config_ids is None:
+            name, features = "config_feat", config_feat
+        else:
+            raise InputError(
+                "a record needs either node_config_ids and node_config_feat (layout), "
+                "or config_feat alone (tile)."
+            )
+        graph = Graph.from_arrays(
+            node_feat=node_feat,
+            node_opcode=node_opcode,
+            edge_index=edge_index,
+            node_config_ids=node_config_ids,
+            node_splits=node_splits,
+        )
+        configs = configs_for(graph, features, name)
+        runtimes = normalizers = None
+        if config_runtime is not None:
+            runtimes = _if_any(_times("config_runtime", config_runtime, len(configs)))
+        if runtimes is not None and config_runtime_normalizers is not None:
+            normalizers = _if_any(
+                _times("config_runtime_normalizers", config_runtime_normalizers, len(configs))
+            )
+        return cls(id, graph, configs, runtimes, normalizers)
+
+    @property
+    def kind(self) -> Kind:
+        return self.graph.kind
+
+    @property
+    def targets(self) -> Times | None:
+        """What is ranked: the runtimes, divided by their normalizers if there are any."""
+        if self.runtimes is None or self.normalizers is None:
+            return self.runtimes
+        return self.runtimes / self.normalizers
+
+    def with_measurements(self, configs: ConfigsLike, runtimes: ArrayLike) -> Self:
+        """A record with these runs added after its own configs, whose indices do not change.
+
+        NaN is a failed run. Give runtimes in the unit of the record's own. The configs of an
+        unlabelled record stay, with NaN for a runtime. New tile runs take the kernel's median
+        normalizer.
+        """
+        added = configs_for(self.graph, configs)
+        earlier = np.full(len(self.configs), np.nan) if self.runtimes is None else self.runtimes
+        times = np.concatenate([earlier, _times("runtimes", runtimes, len(added))])
+        normalizers = self.normalizers
+        if normalizers is not None:
+            typical = np.full(len(added), np.nanmedian(normalizers))
+            normalizers = frozen(np.concatenate([normalizers, typical]))
+        return replace(
+            self,
+            configs=concatenate(self.configs, added),
+            runtimes=frozen(times),
+            normalizers=normalizers,
+        )
+
+    def __repr__(self) -> str:
+        labels = "unlabelled" if self.runtimes is None else "labelled"
+        return f"Record({self.id!r}, {self.graph!r}, {len(self.configs)} configs, {labels})"
+
+
+def name_of(record: Record) -> str:
+    """What a message calls the record: its file if it has one."""
+    return str(record.path or record.id)
+
+
+def _times(name: str, value: ArrayLike, count: int) -> Times:
+    times = numbers(name, value, (count,)).astype(np.float64)
+    if (bad := (times < 0) | np.isinf(times)).any():
+        raise InputError(
+            f"{name} has {times[bad.argmax()]:g} at [{bad.argmax()}], but a time is positive and "
+            "finite. Mark a failed run with NaN."
+        )
+    times[times == 0] = np.nan
+    return frozen(times)
+
+
+def _if_any(times: Times) -> Times | None:
+    return None if np.isnan(times).all() else times

@@ -1,0 +1,18 @@
+"""The sizes and columns of the dataset's arrays. `docs/data.md` has the full tables."""
+
+from typing import Literal
+
+Kind = Literal["layout", "tile"]
+
+NODE_FEATURES = 140
+AXIS_SLOTS = 6
+LAYOUT_SLOTS = 3 * AXIS_SLOTS  # The output, operand 0 and operand 1.
+TILE_FEATURES = 24
+
+# Columns of `node_feat`.
+SHAPE = slice(21, 27)
+DIMENSIONS = slice(31, 37)
+CONVOLUTION_AXES = slice(93, 107)
+INPUT_SPATIAL_AXES = slice(95, 99)
+KERNEL_SPATIAL_AXES = slice(101, 105)
+LAYOUT = slice(134, 140)

@@ -1,0 +1,1 @@
+"""Records to model input: pruning, features, shared states, plans and padding."""

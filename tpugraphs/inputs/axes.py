@@ -1,0 +1,64 @@
+"""Telling axis 0 from padding: the dataset writes both as 0, and the model sees padding as -1."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpugraphs.data import schema
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.opcodes import OPCODE_IDS
+
+_NAME_AN_AXIS = [
+    OPCODE_IDS[name]
+    for name in (
+        "all-gather",
+        "concatenate",
+        "get-dimension-size",
+        "iota",
+        "reduce",
+        "reduce-scatter",
+        "reverse",
+        "set-dimension-size",
+        "sort",
+    )
+]
+
+
+def with_padded_axes(graph: Graph, nodes: NDArray[np.int64]) -> NDArray[np.float32]:
+    """These nodes' rows of `node_feat`, with -1 in the unused slots of every list of axes."""
+    features, opcodes = graph.node_feat[nodes], graph.node_opcode[nodes]
+    all_ranks = _ranks(graph.node_feat)
+    ranks = all_ranks[nodes]
+
+    # Above rank 1, a layout of zeros is no permutation: the tensor has no layout yet.
+    layouts = features[:, schema.LAYOUT]
+    _pad(layouts, np.where(layouts.any(axis=1) | (ranks == 1), ranks, 0))
+
+    operand_ranks = np.zeros_like(all_ranks)
+    np.maximum.at(operand_ranks, graph.edge_index[:, 0], all_ranks[graph.edge_index[:, 1]])
+    known_length = np.select(
+        [opcodes == OPCODE_IDS["transpose"], opcodes == OPCODE_IDS["broadcast"]],
+        [ranks, operand_ranks[nodes]],
+        default=np.isin(opcodes, _NAME_AN_AXIS),
+    )
+    dimensions = features[:, schema.DIMENSIONS]
+    _pad(dimensions, np.maximum(known_length, _used_slots(dimensions)))
+
+    _pad(features[:, schema.INPUT_SPATIAL_AXES], ranks - 2)
+    _pad(features[:, schema.KERNEL_SPATIAL_AXES], ranks - 2)
+    features[opcodes != OPCODE_IDS["convolution"], schema.CONVOLUTION_AXES] = -1
+    return features
+
+
+def _ranks(features: AnyArray) -> AnyArray:
+    """Up to 6. The layout gives away trailing axes of size zero, which look like padding."""
+    last_axis = features[:, schema.LAYOUT].max(axis=1).clip(0, schema.AXIS_SLOTS - 1).astype(int)
+    return np.maximum(_used_slots(features[:, schema.SHAPE]), last_axis + (last_axis > 0))
+
+
+def _used_slots(lists: AnyArray) -> AnyArray:
+    return ((lists != 0) * np.arange(1, lists.shape[1] + 1)).max(axis=1)
+
+
+def _pad(lists: AnyArray, lengths: AnyArray) -> None:
+    lists[np.arange(lists.shape[1]) >= lengths[:, None]] = -1

@@ -1,0 +1,83 @@
+"""The numbers that the model reads for a node and for an option."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpugraphs.data import schema
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.configs import Configs, option_table
+from tpugraphs.data.graph import Graph
+from tpugraphs.inputs.axes import with_padded_axes
+
+NODE_VALUES = schema.LAYOUT.start
+OPTION_VALUES = {"layout": 0, "tile": schema.TILE_FEATURES}
+
+# Layout slots are embedded by token: 0 for "not configurable", 1 for -1, then the axes.
+LAYOUT_TOKENS = 10
+
+
+class NodeFeatures(NamedTuple):
+    opcodes: AnyArray  # [nodes]
+    values: AnyArray  # [nodes, NODE_VALUES], log-scaled
+    layouts: AnyArray  # [nodes, 6] tokens
+
+
+class OptionFeatures(NamedTuple):
+    layouts: AnyArray  # [states, 18] tokens; no slots for tile
+    values: AnyArray  # [states, OPTION_VALUES], log-scaled
+    shares: AnyArray  # [states], the share of the context's configs that choose this option
+
+
+def node_features(graph: Graph, nodes: NDArray[np.int64]) -> NodeFeatures:
+    features = with_padded_axes(graph, nodes)
+    return NodeFeatures(
+        opcodes=graph.node_opcode[nodes],
+        values=_signed_log(features[:, :NODE_VALUES]),
+        layouts=_tokens(features[:, schema.LAYOUT]),
+    )
+
+
+def option_features(configs: Configs, rows: AnyArray, shares: AnyArray) -> OptionFeatures:
+    """Features of these rows of the option table, where -1 stands for "not configurable"."""
+    options = option_table(configs).rows[rows]
+    row_shares = np.where(rows >= 0, shares[rows], 1).astype(np.float32)
+    if configs.kind == "tile":
+        return OptionFeatures(np.zeros((len(rows), 0), np.int8), _signed_log(options), row_shares)
+    tokens = _tokens(options) * (rows >= 0)[:, None]
+    return OptionFeatures(tokens, np.zeros((len(rows), 0), np.float32), row_shares)
+
+
+def option_shares(context: Configs) -> NDArray[np.float64]:
+    """`[options]`: the share of these distinct configs that choose each row of their table."""
+    table = option_table(context)
+    counts = np.zeros(len(table.rows))
+    for first in range(0, len(context), 4096):  # In blocks, since the indices take 8 bytes each.
+        rows = context.choices[first : first + 4096] + table.starts[:-1]
+        counts += np.bincount(rows.ravel(), minlength=len(counts))
+    return counts / len(context)
+
+
+def value_statistics(graphs: Iterable[NodeFeatures]) -> tuple[AnyArray, AnyArray]:
+    """The mean and spread of each node value, with every graph weighing the same.
+
+    The spread has a floor, so that a value which was rare in training cannot swamp the others
+    when a new program is full of it.
+    """
+    moments = [
+        (nodes.values.mean(axis=0, dtype=float), np.square(nodes.values, dtype=float).mean(axis=0))
+        for nodes in graphs
+    ]
+    mean, square = np.mean(moments, axis=0)
+    spread = np.sqrt(np.maximum(square - mean**2, 1))
+    return mean.astype(np.float32), spread.astype(np.float32)
+
+
+def _signed_log(values: AnyArray) -> NDArray[np.float32]:
+    return np.copysign(np.log1p(np.abs(values)), values)
+
+
+def _tokens(axes: AnyArray) -> NDArray[np.int8]:
+    return (axes.clip(-1, LAYOUT_TOKENS - 3) + 2).astype(np.int8)

@@ -1,0 +1,82 @@
+"""Padding plans to a few shapes, since every new shape costs a compilation.
+
+Padding never reaches a real state: a padding state has no share and belongs to a node beyond the
+last, and a padding message has no weight and goes to a state beyond the last. Sums drop both.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.inputs.features import NodeFeatures, OptionFeatures
+from tpugraphs.inputs.plan import Layer, Messages, Plan
+
+_FEWEST_STATES = 1024
+
+
+class Sizes(NamedTuple):
+    nodes: int
+    states: tuple[int, ...]
+    messages: tuple[int, ...]
+
+
+def bucket(count: int) -> int:
+    """The least number of the form 2^k or 3 * 2^k that holds `count`.
+
+    >>> [bucket(count) for count in (8, 9, 12, 13)]
+    [8, 12, 12, 16]
+    """
+    power = _power_of_two(count)
+    return power * 3 // 4 if 0 < count <= power * 3 // 4 else power
+
+
+def bucket_sizes(plan: Plan) -> Sizes:
+    """Sizes that hold the plan. Small ones follow the largest, so that few combinations occur."""
+    largest = bucket(max(len(plan.layers[-1].nodes), _FEWEST_STATES))
+    states = [bucket(max(len(layer.nodes), largest // 4, _FEWEST_STATES)) for layer in plan.layers]
+    # A state of a pruned graph hears 2 to 2.6 messages, so one ratio serves nearly all plans.
+    usual = [size * 11 // 4 for size in states[1:]]
+    messages = [
+        size * _power_of_two(-(-len(sent.senders) // size))
+        for size, sent in zip(usual, plan.messages, strict=True)
+    ]
+    nodes = _power_of_two(max(len(plan.nodes.opcodes), states[0] // 3))
+    return Sizes(nodes, tuple(states), tuple(messages))
+
+
+def pad_plan(plan: Plan, sizes: Sizes) -> Plan:
+    return Plan(
+        NodeFeatures(*(pad_rows(array, sizes.nodes) for array in plan.nodes)),
+        OptionFeatures(*(pad_rows(array, sizes.states[0]) for array in plan.options)),
+        tuple(
+            Layer(pad_rows(layer.nodes, size, sizes.nodes), pad_rows(layer.shares, size))
+            for layer, size in zip(plan.layers, sizes.states, strict=True)
+        ),
+        tuple(
+            Messages(
+                parents=_pad_spread(sent.parents, own, before),
+                senders=_pad_spread(sent.senders, size, 2 * before),
+                receivers=pad_rows(sent.receivers, size, own),
+                weights=pad_rows(sent.weights, size),
+            )
+            for sent, size, before, own in zip(
+                plan.messages, sizes.messages, sizes.states[:-1], sizes.states[1:], strict=True
+            )
+        ),
+    )
+
+
+def pad_rows(array: AnyArray, size: int, fill: int = 0) -> AnyArray:
+    padded = np.full((size, *array.shape[1:]), fill, array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def _pad_spread(indices: AnyArray, size: int, limit: int) -> AnyArray:
+    """A gather's gradient is a scatter, which a GPU serialises if all padding reads one row."""
+    return np.concatenate([indices, np.arange(size - len(indices), dtype=indices.dtype) % limit])
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()

@@ -1,0 +1,103 @@
+"""The trained model as users hold it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from tpugraphs.data.configs import ConfigsLike, configs_for
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.schema import Kind
+from tpugraphs.errors import InputError
+from tpugraphs.files import StrPath
+from tpugraphs.inputs.chunks import Planner
+from tpugraphs.inputs.prepared import prepare
+from tpugraphs.models.architecture import Weights
+from tpugraphs.models.scoring import Scores, Scoring
+from tpugraphs.models.storage import Description, read_model, write_model
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CostModel:
+    """Scores the configs of a graph. Lower is faster. Get one from `train` or `CostModel.load`.
+
+    A score is not a time. It places a config among a set of candidates, its *context*, whose
+    distinct configs average 0. The model also reads the context: which options are common there,
+    and how a node's choices compare. So scores compare within one context only. `predict` makes its
+    configs their own context; `scorer` fixes one for many calls.
+
+    Wherever configs are expected, a `Configs` or an array in the dataset's shape will do.
+    """
+
+    _description: Description
+    _weights: Weights
+    _planner: Planner = field(default_factory=Planner)
+
+    @classmethod
+    def load(cls, folder: StrPath) -> Self:
+        description, weights = read_model(Path(folder).expanduser())
+        return cls(description, jax.device_put(weights))
+
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+        """Writes a self-contained folder. Another model there stays, unless `overwrite`."""
+        weights = jax.device_get(self._weights)
+        write_model(Path(folder).expanduser(), self._description, weights, overwrite=overwrite)
+
+    @property
+    def kind(self) -> Kind:
+        """What the model ranks: "layout" or "tile"."""
+        return self._description.kind
+
+    def predict(self, graph: Graph, configs: ConfigsLike) -> Scores:
+        """A score for each config, in the order given."""
+        scoring = self._scoring(graph)
+        configs = configs_for(graph, configs)
+        return scoring.as_context(configs)[0] if len(configs) else np.zeros(0)
+
+    def rank(
+        self, graph: Graph, configs: ConfigsLike, top_k: int | None = None
+    ) -> NDArray[np.intp]:
+        """Indices into `configs`, fastest first. Equal configs stay in the order given."""
+        if top_k is not None and top_k < 1:
+            raise InputError(f"top_k must be at least 1, not {top_k}.")
+        return np.argsort(self.predict(graph, configs), kind="stable")[:top_k]
+
+    def scorer(self, graph: Graph, context: ConfigsLike) -> Callable[[ConfigsLike], Scores]:
+        """A function `score(configs)` whose results compare across calls, for search loops.
+
+        A config's score depends on `context` alone, never on the others in the call. The configs
+        may use options that the context lacks. `scorer(g, c)(c)` equals `predict(g, c)`.
+        """
+        scoring = self._scoring(graph)
+        context = configs_for(graph, context, "context")
+        if len(context) == 0:
+            raise InputError("the context is empty. Give at least one config to compare with.")
+        _, fixed = scoring.as_context(context)
+
+        def score(configs: ConfigsLike) -> Scores:
+            configs = configs_for(graph, configs)
+            return scoring.in_context(configs, fixed) if len(configs) else np.zeros(0)
+
+        return score
+
+    def __repr__(self) -> str:
+        return f"CostModel({self.kind}, {self._description.model})"
+
+    def _scoring(self, graph: Graph) -> Scoring:
+        require_same_kind(self, graph)
+        prepared = prepare(graph, self._description.inputs)
+        return Scoring(self._description.architecture, self._weights, prepared, self._planner)
+
+
+def require_same_kind(model: CostModel, graph: Graph) -> None:
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph, such as record.graph, not {type(graph).__name__}")
+    if graph.kind != model.kind:
+        raise InputError(
+            f"this is a {graph.kind} graph, but the model ranks {model.kind} configs. Use a "
+            f"{graph.kind} model, which `tpugraphs train --recipe {graph.kind}` makes."
+        )

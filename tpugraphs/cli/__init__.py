@@ -1,0 +1,58 @@
+"""The `tpugraphs` command. Each subcommand imports the library as it runs, so help is quick."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import tpugraphs
+from tpugraphs.cli import crossval, evaluate, rank, train
+from tpugraphs.cli.output import NoticeHandler, notice
+from tpugraphs.errors import DivergenceError, InputError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.train, rank.rank, evaluate.evaluate, crossval.crossval):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(tpugraphs.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Predict which layout and tile configs of a TPU/XLA graph are fast."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 2 for bad input, and with 1 if the work itself failed."""
+    logger, handler = logging.getLogger("tpugraphs"), NoticeHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        app(arguments, prog_name="tpugraphs")
+    except InputError as error:
+        _fail(error, 2)
+    except (DivergenceError, OSError) as error:
+        _fail(error, 1)
+    finally:
+        logger.removeHandler(handler)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    notice(f"Error: {error}")
+    sys.exit(status)

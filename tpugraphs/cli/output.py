@@ -1,0 +1,62 @@
+"""Results on standard output, and everything else on standard error."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tpugraphs.progress import console
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def notice(text: str) -> None:
+    console.print(printable(text))
+
+
+def printable(text: str) -> str:
+    r"""Spells out what a terminal would obey or could not encode.
+
+    >>> print(printable("été\x1b[2J"))
+    été\x1b[2J
+    """
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart: int = 0) -> None:
+    """The first column is text and the rest are figures. The `last_apart` rows sum up."""
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    rows = list(rows)
+    for index, row in enumerate(rows, start=1):
+        table.add_row(*map(printable, row), end_section=index == len(rows) - last_apart)
+    output = Console(markup=False, highlight=False, emoji=False)
+    if not output.is_terminal:
+        output.width = 10_000  # A pipe gets whole lines.
+    output.print(table)
+
+
+def metric_titles(figures: dict[str, Any]) -> list[str]:
+    return ["tau", "OPA", *(f"top-{k} slowdown" for k in figures["slowdown"])]
+
+
+def metric_cells(figures: dict[str, Any]) -> list[str]:
+    """A row's figures, from its JSON form."""
+    shares = [_figure(figures[name], ".3f") for name in ("kendall_tau", "opa")]
+    return shares + [_figure(value, ".1%") for value in figures["slowdown"].values()]
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

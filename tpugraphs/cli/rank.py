@@ -1,0 +1,52 @@
+"""`tpugraphs rank`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.output import print_json, print_table, printable
+from tpugraphs.errors import concerning
+from tpugraphs.progress import tracked
+
+_ROWS_SHOWN = 10
+
+
+def rank(
+    paths: options.Paths,
+    model: options.Model,
+    top: Annotated[
+        int | None,
+        Option(
+            metavar="K",
+            min=1,
+            help=f"How many configs to list. By default {_ROWS_SHOWN}, or all with --json.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List each record's configs, fastest first, by their index in its file."""
+    records = tg.load_all(paths)
+    cost_model = tg.CostModel.load(model)
+    scored = []
+    for record in tracked(records, "Ranking"):
+        with concerning(record.path):
+            scores = cost_model.predict(record.graph, record.configs)
+        scored.append((record.id, scores.argsort(kind="stable"), scores))
+
+    if as_json:
+        print_json(
+            [
+                {"id": name, "order": order[:top].tolist(), "scores": scores.tolist()}
+                for name, order, scores in scored
+            ]
+        )
+        return
+    for number, (name, order, scores) in enumerate(scored):
+        shown = order[: top or _ROWS_SHOWN]
+        print("\n" * (number > 0) + f"{printable(name)}: {len(shown)} of {len(order):,} configs")
+        print_table(
+            ["rank", "config", "score"],
+            ([str(place), str(i), f"{scores[i]:.4f}"] for place, i in enumerate(shown, start=1)),
+        )

@@ -1,0 +1,58 @@
+"""`tpugraphs train`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.output import print_json, printable
+
+
+def train(
+    paths: options.Paths,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the model is written.")],
+    valid: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="Held-out records. The weights that rank them best are kept."),
+    ] = None,
+    recipe: options.RecipeName = None,
+    assignments: options.Assignments = None,
+    steps: options.Steps = None,
+    seed: Annotated[int, Option(metavar="N", help="Fixes all that is random.")] = 0,
+    init: Annotated[Path | None, Option(metavar="DIR", help="A model to continue from.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model in --out.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model on labelled records."""
+    records, held_out = tg.load_all(paths), tg.load_all(valid) if valid else None
+
+    from tpugraphs.training.log import LOG_NAME
+    from tpugraphs.training.recipe_files import parse_overrides
+
+    model = tg.train(
+        records,
+        recipe,
+        seed=seed,
+        steps=steps,
+        overrides=parse_overrides(assignments or []),
+        valid=held_out,
+        init=tg.CostModel.load(init) if init else None,
+        out=out,
+        overwrite=overwrite,
+    )
+    kept = model._description.provenance["step"]
+    log = [json.loads(line) for line in (out.expanduser() / LOG_NAME).read_bytes().splitlines()]
+    figures = next(line for line in log if line["step"] == kept)
+    if as_json:
+        print_json(
+            {"model": str(out), "kind": model.kind, "steps": log[-1]["step"], "kept": figures}
+        )
+        return
+    print(
+        f"Saved a {model.kind} model to {printable(str(out))}, after {log[-1]['seconds']:.0f} s: "
+        f"the weights of step {kept} of {log[-1]['step']}, with loss {figures['loss']:.3f}"
+        + (f" and validation tau {figures['valid_kendall_tau']:.3f}." if held_out else ".")
+    )

@@ -1,0 +1,1 @@
+"""Judging models: per-graph reports and cross-validation."""

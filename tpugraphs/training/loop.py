@@ -1,0 +1,112 @@
+"""The training loop."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+
+from tpugraphs.cost_model import CostModel
+from tpugraphs.data.record import Record
+from tpugraphs.errors import DivergenceError
+from tpugraphs.inputs.features import value_statistics
+from tpugraphs.inputs.prepared import prepare
+from tpugraphs.models.storage import Description
+from tpugraphs.progress import progress_bar
+from tpugraphs.training.batches import build_batch, draw_lists
+from tpugraphs.training.examples import Example, to_example
+from tpugraphs.training.log import MetricsLog
+from tpugraphs.training.recipe import Recipe
+from tpugraphs.training.step import Optimiser, StepResult
+from tpugraphs.training.validation import Validation
+
+_STEPS_PER_LOG_LINE = 20
+
+
+def fit(
+    records: Sequence[Record],
+    held_out: Sequence[Record],
+    recipe: Recipe,
+    seed: int,
+    init: CostModel | None,
+    log: MetricsLog,
+    progress: bool,
+) -> CostModel:
+    """The loop itself, on inputs that have been checked."""
+    examples = [to_example(record) for record in records]
+    model = _starting_model(examples, recipe, seed, init)
+    validation = Validation([to_example(record) for record in held_out], recipe.validation)
+    optimiser = Optimiser(model._description.architecture, recipe.training, seed)
+    total = recipe.training.steps
+    last_good = model, 0
+
+    with progress_bar(progress) as bar:
+        task = bar.add_task("Training", total=total)
+        for step, result in enumerate(_steps(model, optimiser, examples, recipe, seed), start=1):
+            loss, gradient_norm = float(result.loss), float(result.gradient_norm)
+            if not math.isfinite(loss + gradient_norm):
+                if held_out:
+                    validation.check(*last_good)
+                raise _divergence(step, *(validation.best or last_good))
+            # The loss vouches for the weights that went into the step, not for those that came out.
+            last_good = model, step - 1
+            if step > total:
+                break
+            model = replace(model, _weights=result.weights)
+            log.add_step(loss, gradient_norm)
+            due = step % recipe.validation.every == 0 or step == total
+            scores = validation.check(model, step) if held_out and due else {}
+            if scores or step % _STEPS_PER_LOG_LINE == 0 or step == total:
+                line = log.write(step, learning_rate=optimiser.learning_rate(step - 1), **scores)
+                bar.update(task, description=f"Training, loss {line['loss']:.3f}")
+            bar.advance(task)
+    return _marked(*(validation.best or last_good))
+
+
+def _steps(
+    model: CostModel, optimiser: Optimiser, examples: Sequence[Example], recipe: Recipe, seed: int
+) -> Iterator[StepResult]:
+    """One step more than the recipe's, whose loss shows that the final weights are sound."""
+    weights, moments = model._weights, optimiser.start(model._weights)
+    batch = build_batch(draw_lists(examples, recipe, seed, 0), recipe)
+    for step in range(recipe.training.steps + 1):
+        result = optimiser.step(weights, moments, batch, step)
+        # JAX runs the step in the background, so the next batch is built before waiting for it.
+        batch = build_batch(draw_lists(examples, recipe, seed, step + 1), recipe)
+        yield result
+        weights, moments = result.weights, result.moments
+
+
+def _starting_model(
+    examples: Sequence[Example], recipe: Recipe, seed: int, init: CostModel | None
+) -> CostModel:
+    earlier = [] if init is None else init._description.provenance.get("trained_on", [])
+    provenance = {
+        "tpugraphs": version("tpugraphs"),
+        "seed": seed,
+        "training": recipe.training.model_dump(),
+        "trained_on": sorted({*earlier, *(example.id for example in examples)}),
+    }
+    description = Description(
+        kind=recipe.kind, inputs=recipe.inputs, model=recipe.model, provenance=provenance
+    )
+    if init is not None:
+        return CostModel(description, init._weights)
+    nodes = (prepare(example.graph, recipe.inputs).features for example in examples)
+    return CostModel(
+        description, description.architecture.initial_weights(seed, *value_statistics(nodes))
+    )
+
+
+def _marked(model: CostModel, step: int) -> CostModel:
+    provenance = model._description.provenance | {"step": step}
+    return replace(
+        model, _description=model._description.model_copy(update={"provenance": provenance})
+    )
+
+
+def _divergence(step: int, model: CostModel, good_step: int) -> DivergenceError:
+    return DivergenceError(
+        f"the loss stopped being finite at step {step}, so training stopped and kept the weights "
+        f"of step {good_step}. Try a lower training.learning_rate.",
+        _marked(model, good_step),
+    )

@@ -14,6 +14,7 @@ from tpugraphs.data.arrays import (
     floats,
     frozen,
     integers,
+    numbers,
     row_keys,
 )
 from tpugraphs.data.graph import Graph
@@ -54,11 +55,12 @@ class Configs:
                 tile kernel, a single `[options, 24]` table.
             choices: `[configs, len(options)]` integers.
         """
-        tile = len(options) == 1 and np.shape(options[0])[-1:] == (TILE_FEATURES,)
-        check = _tile_rows if tile else _layout_rows
-        table = OptionTable.stack(
-            [check(f"options[{j}]", rows, ("options",)) for j, rows in enumerate(options)]
-        )
+        named = {f"options[{column}]": rows for column, rows in enumerate(options)}
+        widths = [
+            numbers(name, rows, ("options", "slots")).shape[1] for name, rows in named.items()
+        ]
+        check = _tile_rows if widths == [TILE_FEATURES] else _layout_rows
+        table = OptionTable.stack([check(name, rows, ("options",)) for name, rows in named.items()])
         picked = integers("choices", choices, ("configs", len(options)), 0, 2**31 - 1, np.int32)
         if (beyond := picked >= table.counts).any():
             config, column = first_index(beyond)

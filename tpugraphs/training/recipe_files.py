@@ -92,7 +92,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     try:
-        return tomllib.loads("\n".join(text.splitlines()))
+        return tomllib.loads("".join(f"{line}\n" for line in text.splitlines()))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"is not valid TOML: {error}.") from error
 

@@ -1,0 +1,167 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tests.generated import layout_arrays, save
+from tpugraphs.cli import main
+
+SMALL = " ".join(f"--set {key}={value}" for key, value in generated.SMALL.items())
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch, layout_model):
+    monkeypatch.chdir(tmp_path)
+    layout_model.save("model")
+    for seed in range(3):
+        save(tmp_path / f"labelled/p{seed}.npz", layout_arrays(seed))
+    save(tmp_path / "blank/b.npz", layout_arrays(0) | {"config_runtime": np.zeros(60)})
+    save(tmp_path / "tile.npz", generated.tile_arrays(0))
+    save(tmp_path / "other.npz", {"x": np.zeros(3)})
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "labelled/p0.npz").read_bytes()[:1000])
+    (tmp_path / "text.npz").write_text("<html>")
+    (tmp_path / "zero.npz").touch()
+    (tmp_path / "empty").mkdir()
+
+
+@pytest.fixture
+def run(capsys):
+    def command(line, *more, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main([*line.split(), *map(str, more)])
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        return json.loads(printed.out) if "--json" in line else printed
+
+    return command
+
+
+def test_train_writes_a_model_and_its_log(run, tmp_path):
+    result = run(f"train labelled --out new --steps 4 --seed 3 {SMALL} --json")
+    assert result["kept"] == json.loads((tmp_path / "new/metrics.jsonl").read_text())
+    record = tg.load("blank/b.npz")
+    expected = tg.train("labelled", steps=4, seed=3, overrides=generated.SMALL)
+    (ranked,) = run("rank blank --model new --json")
+    assert ranked["scores"] == expected.predict(record.graph, record.configs).tolist()
+    again = f"train labelled --valid labelled/p0.npz --init model --out new --steps 2 {SMALL}"
+    assert "validation tau" in run(f"{again} --overwrite").out
+
+
+def test_rank_gives_indices_into_the_file(run):
+    everything, top = (run(f"rank labelled --model model --json {k}") for k in ("", "--top 3"))
+    assert [entry["id"] for entry in top] == ["p0", "p1", "p2"]
+    assert everything[0]["order"] == np.argsort(everything[0]["scores"], kind="stable").tolist()
+    assert top[0] == everything[0] | {"order": everything[0]["order"][:3]}
+    lines = run("rank labelled/p0.npz --model model --top 3").out.splitlines()
+    assert [int(line.split()[1]) for line in lines[3:]] == top[0]["order"]
+
+
+def test_evaluate_gives_null_for_constant_runtimes(run, tmp_path, layout_model):
+    save(tmp_path / "flat.npz", layout_arrays(0) | {"config_runtime": np.ones(60)})
+    result = run("evaluate labelled flat.npz blank --model model --json")
+    expected = tg.evaluate(layout_model, "labelled")
+    assert [graph["kendall_tau"] for graph in result["graphs"]] == [*expected.kendall_tau, None]
+    assert result["mean"]["opa"] == pytest.approx(expected.opa.mean())
+    assert list(result["mean"]["slowdown"]) == ["1", "10", "100"]
+    assert f"{expected.kendall_tau.mean():.3f}" in run("evaluate labelled --model model").out
+
+
+def test_evaluate_averages_kernels_by_program_too(run, tmp_path, tile_model):
+    tile_model.save("tiles")
+    for seed, name in enumerate(["a_1", "a_2", "b_1"]):
+        save(tmp_path / f"kernels/{name}.npz", generated.tile_arrays(seed))
+    result = run("evaluate kernels --model tiles --json")
+    a1, a2, b1 = (graph["opa"] for graph in result["graphs"])
+    assert result["program_mean"]["opa"] == pytest.approx(((a1 + a2) / 2 + b1) / 2)
+    assert list(result["mean"]["slowdown"]) == ["1", "5", "10"]
+
+
+def test_crossval_reports_and_resumes(run):
+    line = f"crossval labelled --out runs --seeds 2 --steps 2 {SMALL}"
+    result, resumed = run(f"{line} --json"), run(line)
+    assert [graph["id"] for graph in result["graphs"]] == ["p0", "p1", "p2"]
+    assert f"{result['mean']['opa']:.3f} ± {result['std']['opa']:.3f}" in resumed.out
+    assert resumed.err.count("done before") == 6
+
+
+@pytest.mark.parametrize(
+    "command", ["rank --model model", "evaluate --model model", "train --out new", "crossval"]
+)
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("missing.npz", "no such file"),
+        ("cut.npz", "truncated"),
+        ("zero.npz", "is empty"),
+        ("text.npz", "not an .npz archive"),
+        ("other.npz", "not a TpuGraphs record"),
+        ("empty", "holds no .npz file"),
+    ],
+)
+def test_a_bad_file_exits_2(run, tmp_path, command, path, cause):
+    printed = run(command, path, status=2)
+    assert printed.err.startswith(f"Error: {path}: ")
+    assert cause in printed.err
+    assert printed.out == ""
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("rank tile.npz --model model", "tile.npz: this is a tile graph, but the model ranks"),
+        ("evaluate tile.npz --model model", "tile.npz: this is a tile graph"),
+        ("train tile.npz --recipe layout --out new", "tile.npz: is a tile record"),
+        ("train blank --out new", "blank: no labelled graph to train on"),
+        ("train labelled --valid blank --out new", "blank: no labelled graph to validate on"),
+        ("evaluate blank --model model", "blank: no labelled graph"),
+        ("crossval blank", "blank: no labelled graph"),
+        ("rank labelled --model nowhere", "nowhere: no such model folder"),
+        ("train labelled --out model", "model: already holds a model"),
+        ("train labelled --out tile.npz", "tile.npz: is a file"),
+        ("train labelled --out new --set widht=3", "Did you mean model.width?"),
+        ("train labelled --out new --seed -1", "the seed must be"),
+    ],
+)
+def test_a_bad_request_exits_2(run, line, message):
+    assert message in run(line, status=2).err
+
+
+def test_divergence_exits_1_and_saves_a_usable_model(run):
+    printed = run(f"train labelled --out new {SMALL} --set learning_rate=1e30", status=1)
+    assert "stopped being finite" in printed.err
+    assert np.isfinite(run("rank blank --model new --json")[0]["scores"]).all()
+
+
+def test_names_stay_text_in_the_terminal(run, tmp_path):
+    path = save(tmp_path / "[bold]:smile:\x1b[2J.npz", layout_arrays(0))
+    for command in ("rank", "evaluate"):
+        assert r"[bold]:smile:\x1b[2J" in run(f"{command} --model model", path).out
+    assert "[/red]" in run("rank --model model [/red]", status=2).err
+
+
+def test_every_sample_file_ranks(run, sample, tile_model):
+    tile_model.save("tiles")
+    for kind, model in [("layout", "model"), ("tile", "tiles")]:
+        files = sorted(sample.glob(f"npz/{kind}/**/*.npz"))
+        ranked = run(f"rank --json --model {model}", sample / "npz" / kind)
+        assert len(ranked) == len(files) > 0
+        for entry, file in zip(ranked, files, strict=True):
+            with np.load(file) as raw:
+                assert sorted(entry["order"]) == list(range(len(raw["config_runtime"])))
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    command = [sys.executable, "-m", "tpugraphs", "rank", "blank", "--model", "model"]
+    environment = os.environ | {"TPUGRAPHS_CACHE": str(tmp_path / "cache")}
+    first = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    environment["JAX_LOG_COMPILES"] = "1"
+    second = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert first.stderr == ""
+    assert second.stdout == first.stdout
+    assert second.stderr.count("compilation cache hit") == second.stderr.count("Compiling ") > 0

@@ -1,0 +1,47 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import jax
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+
+# Tests compare to float32 rounding, which an accelerator's default precision would not reach.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TPUGRAPHS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """The folder of real TpuGraphs files."""
+    folder = os.environ.get("TPUGRAPHS_DATA")
+    if folder and (Path(folder) / "npz").is_dir():
+        return Path(folder).resolve()
+    reason = "needs the TpuGraphs sample: set TPUGRAPHS_DATA to the folder that holds npz/"
+    return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def real(sample):
+    """Loads the first sample file whose name starts so."""
+    return cache(lambda start: tg.load(min(sample.glob(f"npz/**/{start}*.npz"))))
+
+
+@pytest.fixture(scope="session")
+def layout_model():
+    records = [generated.layout_record(seed) for seed in range(6)]
+    return tg.train(records, steps=150, overrides=generated.SMALL | {"learning_rate": 5e-3})
+
+
+@pytest.fixture(scope="session")
+def tile_model():
+    records = [generated.tile_record(seed) for seed in range(4)]
+    return tg.train(records, steps=5, overrides=generated.SMALL | {"graphs_per_step": 2})

@@ -1,0 +1,96 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs.evaluation import crossval, finished_runs
+from tpugraphs.training.recipe_files import read_recipe
+
+RECIPE = read_recipe("layout", generated.SMALL, "layout", steps=3)
+RECORDS = [
+    replace(generated.layout_record(seed), id=f"layout:xla:{search}:program{seed}")
+    for seed in range(3)
+    for search in ("default", "random")
+]
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The ids that each training run saw, as training or as validation data."""
+
+    def fit(records, held_out, *arguments, real=crossval.fit, **keywords):
+        runs.append({record.id for record in [*records, *held_out]})
+        return real(records, held_out, *arguments, **keywords)
+
+    runs = []
+    monkeypatch.setattr(crossval, "fit", fit)
+    return runs
+
+
+@pytest.mark.parametrize("folds", [None, 2])
+def test_a_program_is_left_out_of_all_collections_at_once(trained_on, folds):
+    runs = crossval.cross_validate(RECORDS, RECIPE, seeds=[0], folds=folds)
+    everything = {record.id for record in RECORDS}
+    assert sorted(runs.id) == sorted(everything)
+    assert (runs.groupby("program").fold.nunique() == 1).all()
+    assert trained_on == [everything - set(fold.id) for _, fold in runs.groupby("fold")]
+    assert len(trained_on) == (folds or 3)
+
+
+def test_finished_runs_are_not_repeated(trained_on, tmp_path):
+    crossval.cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
+    resumed = crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1], out=tmp_path)
+    assert len(trained_on) == 6
+    pd.testing.assert_frame_equal(resumed, crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1]))
+
+
+def test_resuming_something_else_is_refused(tmp_path):
+    crossval.cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
+    relabelled = [replace(RECORDS[0], runtimes=RECORDS[0].runtimes[::-1]), *RECORDS[1:]]
+    longer = read_recipe("layout", generated.SMALL, "layout", steps=4)
+    for records, recipe, folds, difference in [
+        (RECORDS, longer, None, "training.steps"),
+        (relabelled, RECIPE, None, "data"),
+        (RECORDS, RECIPE, 2, "folds"),
+    ]:
+        with pytest.raises(tg.InputError, match=f"different {difference}"):
+            crossval.cross_validate(records, recipe, seeds=[0], folds=folds, out=tmp_path)
+
+
+@pytest.mark.parametrize("version", range(1, finished_runs.FORMAT_VERSION + 1))
+def test_every_format_version_still_resumes(trained_on, tmp_path, version):
+    stored = Path(__file__).parents[1] / "stored"
+    folder = shutil.copytree(stored / f"crossval-{version}", tmp_path / "runs")
+    records = [replace(tg.load(stored / "layout.npz"), id=name) for name in "ab"]
+    recipe = read_recipe(folder / "recipe.toml", {}, "layout")
+    runs = crossval.cross_validate(records, recipe, seeds=[0], out=folder)
+    assert list(runs.id) == ["a", "b"]
+    assert trained_on == []
+
+
+def test_the_summary_gives_the_spread_over_seeds():
+    runs = crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1, 2], folds=2)
+    summary = crossval.summarise(runs)
+    taus = np.array([[s["kendall_tau"] for s in graph["seeds"]] for graph in summary["graphs"]])
+    assert taus.shape == (6, 3)
+    assert summary["graphs"][0]["std"]["kendall_tau"] == pytest.approx(taus[0].std(ddof=1))
+    assert summary["mean"]["kendall_tau"] == pytest.approx(taus.mean())
+    assert summary["std"]["kendall_tau"] == pytest.approx(taus.mean(axis=0).std(ddof=1))
+
+
+@pytest.mark.parametrize(
+    ("records", "arguments", "cause"),
+    [
+        (RECORDS[:2], {}, "at least two"),
+        (RECORDS, {"folds": 4}, "from 2 to 3"),
+        (RECORDS, {"only": ["program7"]}, "no program is called"),
+    ],
+)
+def test_impossible_folds_are_refused(records, arguments, cause):
+    with pytest.raises(tg.InputError, match=cause):
+        crossval.cross_validate(records, RECIPE, seeds=[0], **arguments)

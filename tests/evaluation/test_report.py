@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+from scipy.stats import kendalltau
+
+import tpugraphs as tg
+from tests import generated
+
+
+def test_tile_metrics_use_normalised_runtimes(tile_model):
+    arrays = generated.tile_arrays(7)
+    record = tg.Record.from_arrays(**arrays)
+    scores = tile_model.predict(record.graph, record.configs)
+    targets = arrays["config_runtime"] / arrays["config_runtime_normalizers"]
+    (row,) = tg.evaluate(tile_model, record).itertuples()
+    assert row.kendall_tau == pytest.approx(kendalltau(scores, targets).statistic)
+    assert row.slowdown_1 == pytest.approx(targets[scores.argmin()] / targets.min() - 1, abs=1e-3)
+
+
+def test_unlabelled_and_constant_graphs_stay_out_of_the_mean(layout_model, caplog):
+    record = generated.layout_record(9)
+    constant = tg.Record("constant", record.graph, record.configs, np.ones(60))
+    blank = tg.Record("blank", record.graph, record.configs)
+    table = tg.evaluate(layout_model, [record, constant, blank])
+    assert list(table.id) == ["program9", "constant"]
+    assert table.kendall_tau.mean() == table.kendall_tau[0]
+    assert "blank has no runtimes" in caplog.text

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs.inputs.chunks import Planner
+from tpugraphs.inputs.features import option_shares
+from tpugraphs.inputs.plan import build_plan
+from tpugraphs.inputs.prepared import InputSettings, prepare
+from tpugraphs.inputs.states import shared_states
+
+PRUNED, WHOLE = InputSettings(prune=True, hops=1), InputSettings(prune=False, hops=0)
+
+
+def assert_states_are_exact(record, settings, layers=3):
+    """Two configs share a state if and only if they agree on every column within reach."""
+    graph = prepare(record.graph, settings)
+    states = shared_states(graph, record.configs, layers)
+    adjacency = np.eye(len(graph))
+    owners = np.repeat(np.arange(len(graph)), np.diff(graph.links.starts))
+    adjacency[owners, graph.links.neighbours] = 1
+    for layer in range(layers + 1):
+        reach = np.linalg.matrix_power(adjacency, layer) > 0
+        for node in range(len(graph)):
+            columns = graph.columns[reach[node] & (graph.columns >= 0)]
+            seen = [bytes(row) for row in record.configs.choices[:, columns]]
+            numbers = states.numbers[states.scopes[layer, node]].tolist()
+            distinct = len(set(zip(seen, numbers, strict=True)))
+            assert len(set(seen)) == len(set(numbers)) == distinct == states.counts[layer, node]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("settings", [PRUNED, WHOLE])
+def test_states_of_generated_graphs_are_exact(seed, settings):
+    record = generated.layout_record(
+        seed, configurable=20, configs=[1, 9, 300][seed % 3], edges_per_node=1 + seed / 3
+    )
+    assert_states_are_exact(record, settings)
+
+
+def test_states_of_a_hub_are_exact():
+    arrays = generated.layout_arrays(0, nodes=120, configurable=100, configs=256)
+    spokes = np.stack([np.zeros(120, int), np.arange(120)], axis=1)  # With a self-loop.
+    assert_states_are_exact(tg.Record.from_arrays(**arrays | {"edge_index": spokes}), PRUNED)
+
+
+def test_states_of_a_real_graph_are_exact(real):
+    assert_states_are_exact(real("unet3d"), PRUNED)
+
+
+@pytest.mark.parametrize("settings", [PRUNED, WHOLE])
+def test_chunks_cover_every_pair_once_within_the_limits(settings):
+    record = generated.layout_record(0, nodes=90, configurable=30, configs=400)
+    graph, planner = prepare(record.graph, settings), Planner(max_pairs=6000, max_rows=3000)
+    covered = np.zeros((len(graph), 400), int)
+    for chunk in planner.chunks(graph, record.configs, 2):
+        for block, states in planner.blocks(chunk, record.configs, 2):
+            covered[chunk.nodes, block] += 1
+            plan = build_plan(states, option_shares(record.configs))
+            assert len(chunk.graph) * len(states.configs) <= 6000
+            rows = [layer.nodes for layer in plan.layers] + [m.senders for m in plan.messages]
+            assert sum(map(len, rows)) <= 3000
+    assert (covered == 1).all()

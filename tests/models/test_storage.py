@@ -1,0 +1,89 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs.models import storage
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def scores(model, record=None):
+    record = record or getattr(generated, f"{model.kind}_record")(9)
+    return model.predict(record.graph, record.configs)
+
+
+@pytest.mark.parametrize("fixture", ["layout_model", "tile_model"])
+def test_a_moved_model_scores_the_same(request, fixture, tmp_path):
+    model = request.getfixturevalue(fixture)
+    model.save(tmp_path / "here")
+    loaded = tg.CostModel.load(shutil.move(tmp_path / "here", tmp_path / "there"))
+    np.testing.assert_array_equal(scores(loaded), scores(model))
+
+
+def test_a_saved_model_scores_a_real_graph_the_same(layout_model, real, tmp_path):
+    layout_model.save(tmp_path)
+    loaded, record = tg.CostModel.load(tmp_path), real("unet3d")
+    np.testing.assert_array_equal(scores(loaded, record), scores(layout_model, record))
+
+
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", ["layout", "tile"])
+def test_every_format_version_still_gives_its_scores(version, kind):
+    folder = STORED / f"model-{version}-{kind}"
+    found = scores(tg.CostModel.load(folder), tg.load(STORED / f"{kind}.npz"))
+    generated.assert_same_scores(found, json.loads((folder / "scores.json").read_text()))
+
+
+def test_a_model_is_replaced_only_when_asked(layout_model, tile_model, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    layout_model.save(tmp_path)
+    layout_model.save(tmp_path)
+    with pytest.raises(tg.InputError, match="already holds a model"):
+        tile_model.save(tmp_path)
+    assert tg.CostModel.load(tmp_path).kind == "layout"
+    tile_model.save(tmp_path, overwrite=True)
+    assert tg.CostModel.load(tmp_path).kind == "tile"
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
+
+
+@pytest.mark.parametrize("failing", [".safetensors", ".json"])
+def test_an_interrupted_save_leaves_the_old_model(
+    layout_model, tile_model, tmp_path, monkeypatch, failing
+):
+    def replace(draft, target, real=Path.replace):
+        if target.suffix == failing:
+            raise KeyboardInterrupt
+        return real(draft, target)
+
+    layout_model.save(tmp_path)
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        tile_model.save(tmp_path, overwrite=True)
+    np.testing.assert_array_equal(scores(tg.CostModel.load(tmp_path)), scores(layout_model))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "spoil", "cause"),
+    [
+        ("*.json", lambda content: content[:40], "not valid JSON"),
+        ("*.json", lambda content: b"[]", "no format_version"),
+        ("*.json", lambda content: b'{"format_version": 999}', "Upgrade tpugraphs"),
+        ("*.json", lambda content: content.replace(b'"width": 16', b'"width": 8'), "does not fit"),
+        ("*.json", lambda content: content.replace(b'"weights-', b'"../weights-'), "bad weights"),
+        ("*.json", None, "not a model folder"),
+        ("*.safetensors", lambda content: content[:-1] + b"?", "checksum"),
+        ("*.safetensors", None, "cannot be read"),
+    ],
+)
+def test_a_damaged_folder_is_explained(layout_model, tmp_path, pattern, spoil, cause):
+    layout_model.save(tmp_path)
+    (path,) = tmp_path.glob(pattern)
+    path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+    with pytest.raises(tg.InputError, match=cause) as caught:
+        tg.CostModel.load(tmp_path)
+    assert str(tmp_path) in str(caught.value)

@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
+
+import tpugraphs as tg
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_every_public_name_resolves():
+    assert [getattr(tg, name).__name__ for name in tg.__all__] == tg.__all__
+
+
+def test_named_recipes_work_from_a_wheel(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    assert (tmp_path / "site/tpugraphs/py.typed").exists()
+    code = (
+        "from tpugraphs.training import recipe_files as files;"
+        "print(files.__file__, *(files.read_recipe(k, {}, '').kind for k in ('layout', 'tile')))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+    assert printed.decode().startswith(str(tmp_path / "site"))
+    assert printed.split()[-2:] == [b"layout", b"tile"]

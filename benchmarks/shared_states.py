@@ -31,12 +31,9 @@ def compare(record: tg.Record, count: int, repeats: int) -> float:
     dense = replace(shared, _planner=Planner(find_states=dense_states))
     calls = {
         "dense": lambda: dense.predict(record.graph, configs),
-        # One pass per layer finds the attention's normalisers. A scorer already has them.
-        "dense, one pass": lambda: one_pass(configs),
         "shared": lambda: shared.predict(record.graph, configs),
         "shared, new graph": lambda: shared.predict(replace(record.graph), configs),
     }
-    one_pass = dense.scorer(record.graph, configs)
 
     scores = {name: call() for name, call in calls.items()}
     seconds: dict[str, list[float]] = {name: [] for name in calls}

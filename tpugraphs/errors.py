@@ -1,5 +1,6 @@
-"""The errors that users are meant to see."""
+"""The errors and warnings that users are meant to see."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,11 @@ class DivergenceError(RuntimeError):
     def __init__(self, message: str, model: Any = None) -> None:
         super().__init__(message)
         self.model = model
+
+
+def warn(message: str) -> None:
+    """A `UserWarning`. Python shows the same message only once."""
+    warnings.warn(message, stacklevel=2)
 
 
 @contextmanager

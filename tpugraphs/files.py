@@ -1,5 +1,6 @@
-"""Where and how files are written."""
+"""Where and how files are read and written."""
 
+import codecs
 import os
 import uuid
 from pathlib import Path
@@ -14,6 +15,16 @@ StrPath = str | os.PathLike[str]
 def cache_folder() -> Path:
     """The folder for what can be rebuilt: `TPUGRAPHS_CACHE`, or the user's cache folder."""
     return Path(os.environ.get("TPUGRAPHS_CACHE") or platformdirs.user_cache_dir("tpugraphs"))
+
+
+def decode_text(content: bytes) -> str:
+    """Text as editors and shells save it: UTF-8 or UTF-16, with any line ends.
+
+    Our formats need ASCII only, so a comment or a name in another encoding does no harm.
+    """
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def make_folder(folder: Path) -> None:

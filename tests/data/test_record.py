@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 
 import numpy as np
@@ -8,11 +9,13 @@ from tests import generated
 
 
 def test_a_record_cannot_be_changed_from_outside():
-    arrays = generated.layout_arrays(0)
+    arrays = generated.layout_arrays(0) | {"operands": [[1, 0]]}
     record = tg.Record.from_arrays(**arrays)
+    assert list(copy.deepcopy(record).graph.extras) == ["operands"]
     arrays["node_feat"][:] = 7
     assert record.graph.node_feat[0, 0] == 0
-    own = [*vars(record.graph).values(), record.runtimes, record.configs.choices]
+    graph = [array for key, array in vars(record.graph).items() if key != "extras"]
+    own = [*graph, *record.graph.extras.values(), record.runtimes, record.configs.choices]
     assert not any(array.flags.writeable for array in [*own, *record.configs.options])
     with pytest.raises(dataclasses.FrozenInstanceError):
         record.id = "other"

@@ -16,11 +16,11 @@ def test_tile_metrics_use_normalised_runtimes(tile_model):
     assert row.slowdown_1 == pytest.approx(targets[scores.argmin()] / targets.min() - 1, abs=1e-3)
 
 
-def test_unlabelled_and_constant_graphs_stay_out_of_the_mean(layout_model, caplog):
+def test_unlabelled_and_constant_graphs_stay_out_of_the_mean(layout_model):
     record = generated.layout_record(9)
     constant = tg.Record("constant", record.graph, record.configs, np.ones(60))
     blank = tg.Record("blank", record.graph, record.configs)
-    table = tg.evaluate(layout_model, [record, constant, blank])
+    with pytest.warns(UserWarning, match="blank has no runtimes"):
+        table = tg.evaluate(layout_model, [record, constant, blank])
     assert list(table.id) == ["program9", "constant"]
     assert table.kendall_tau.mean() == table.kendall_tau[0]
-    assert "blank has no runtimes" in caplog.text

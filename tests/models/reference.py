@@ -23,7 +23,7 @@ def reference_scores(model, graph, rows):
         return weights["embedding.slots.embedding"][tokens].reshape(*tokens.shape[:-1], -1)
 
     kept, edges = prune(graph, inputs.hops if inputs.prune else None)
-    nodes = node_features(graph, kept)
+    nodes = node_features(graph, kept, inputs.extras)
     opcodes = weights["embedding.opcodes.embedding"][nodes.opcodes]
     values = (nodes.values - weights["embedding.mean"]) / weights["embedding.spread"]
     by_node = linear("embedding.node", np.hstack([opcodes, values, slots(nodes.layouts)]))

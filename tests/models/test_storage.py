@@ -32,10 +32,12 @@ def test_a_saved_model_scores_a_real_graph_the_same(layout_model, real, tmp_path
 
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
-@pytest.mark.parametrize("kind", ["layout", "tile"])
-def test_every_format_version_still_gives_its_scores(version, kind):
+@pytest.mark.parametrize(
+    ("kind", "record"), [("layout", "layout"), ("tile", "tile"), ("extras", "collected-1")]
+)
+def test_every_format_version_still_gives_its_scores(version, kind, record):
     folder = STORED / f"model-{version}-{kind}"
-    found = scores(tg.CostModel.load(folder), tg.load(STORED / f"{kind}.npz"))
+    found = scores(tg.CostModel.load(folder), tg.load(STORED / f"{record}.npz"))
     generated.assert_same_scores(found, json.loads((folder / "scores.json").read_text()))
 
 

@@ -101,11 +101,11 @@ def test_a_non_finite_loss_keeps_the_last_good_weights(tmp_path, monkeypatch, ba
             np.testing.assert_array_equal(model._weights[name], expected)
 
 
-def test_records_with_nothing_to_learn_are_left_out(caplog):
+def test_records_with_nothing_to_learn_are_left_out():
     unlabelled = tg.Record("blank", RECORDS[0].graph, RECORDS[0].configs)
     useless = [unlabelled, layout_record(7, configs=1)]
-    with_them = tg.train([*useless, *RECORDS], steps=3, overrides=SMALL)
-    assert "blank has no runtimes; program7 has no two configs" in caplog.text
+    with pytest.warns(UserWarning, match="blank has no runtimes; program7 has no two configs"):
+        with_them = tg.train([*useless, *RECORDS], steps=3, overrides=SMALL)
     np.testing.assert_array_equal(
         scores(with_them), scores(tg.train(RECORDS, steps=3, overrides=SMALL))
     )

@@ -1,6 +1,6 @@
 """Compiler configurations, as option tables and small integers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,8 @@ from tpugraphs.data.arrays import (
 )
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.options import OptionTable
-from tpugraphs.data.schema import LAYOUT_SLOTS, TILE_FEATURES, Kind
+from tpugraphs.data.schema import LARGEST_AXIS, LAYOUT_SLOTS, TILE_FEATURES, Kind
 from tpugraphs.errors import InputError
-
-_LARGEST_AXIS = 63
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,6 +87,9 @@ class Configs:
                 raise IndexError("configs have one axis; index `choices` to select columns")
             rows = rows if rows.size else slice(0)
         return Configs(self._table, frozen(self.choices[rows]))
+
+    def __iter__(self) -> Iterator["Configs"]:
+        return (self[index] for index in range(len(self)))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> AnyArray:
         if copy is False:
@@ -157,7 +158,7 @@ def _with_table(table: OptionTable, choices: AnyArray) -> Configs:
 
 
 def _layout_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:
-    return integers(name, rows, (*leading, LAYOUT_SLOTS), -1, _LARGEST_AXIS, np.int8)
+    return integers(name, rows, (*leading, LAYOUT_SLOTS), -1, LARGEST_AXIS, np.int8)
 
 
 def _tile_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:

@@ -1,12 +1,14 @@
 """A program's graph, apart from its configs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpugraphs.data.arrays import floats, frozen, integers
+from tpugraphs.data.arrays import AnyArray, floats, frozen, integers
+from tpugraphs.data.extras import checked_extras
 from tpugraphs.data.opcodes import OPCODES
 from tpugraphs.data.schema import NODE_FEATURES, Kind
 from tpugraphs.errors import InputError
@@ -23,6 +25,7 @@ class Graph:
         node_config_ids: `[configurable nodes]` in the order of a config's columns, or None for a
             tile kernel, whose config applies to the whole graph.
         node_splits: flat boundaries between groups of computations, or None.
+        extras: by name, what the HLO said beyond these arrays. Empty for the dataset's `.npz`.
     """
 
     node_feat: NDArray[np.float32]
@@ -30,6 +33,7 @@ class Graph:
     edge_index: NDArray[np.int64]
     node_config_ids: NDArray[np.int64] | None
     node_splits: NDArray[np.int64] | None
+    extras: Mapping[str, AnyArray]
 
     @classmethod
     def from_arrays(
@@ -40,6 +44,7 @@ class Graph:
         edge_index: ArrayLike,
         node_config_ids: ArrayLike | None = None,
         node_splits: ArrayLike | None = None,
+        **extras: ArrayLike,
     ) -> Self:
         """Checks and copies the arrays."""
         features = floats("node_feat", node_feat, ("nodes", NODE_FEATURES))
@@ -61,7 +66,8 @@ class Graph:
                 raise InputError(f"node_config_ids lists node {repeated} more than once.")
         if node_splits is not None:
             splits = frozen(integers("node_splits", np.ravel(node_splits), ("splits",), 0, nodes))
-        return cls(frozen(features), frozen(opcodes), frozen(edges), configurable, splits)
+        known = checked_extras(extras, nodes)
+        return cls(frozen(features), frozen(opcodes), frozen(edges), configurable, splits, known)
 
     @property
     def kind(self) -> Kind:

@@ -7,7 +7,8 @@ from pathlib import Path
 from tpugraphs.data.record import Record
 
 _COLLECTION = "tile:xla|layout:(?:xla|nlp):(?:default|random)"
-_IN_FOLDERS = re.compile(f":({_COLLECTION})(?::(?:train|valid|test))?$")
+_SPLITS = ("train", "valid", "test")
+_IN_FOLDERS = re.compile(f":({_COLLECTION})(?::(?:{'|'.join(_SPLITS)}))?$")
 _IN_ID = re.compile(f"^(?:{_COLLECTION}):")
 
 
@@ -29,3 +30,13 @@ def program_of(record: Record) -> str:
     """The stem, which collections share; for a tile kernel, up to its last underscore."""
     stem = _IN_ID.sub("", record.id)
     return (stem.rpartition("_")[0] or stem) if record.kind == "tile" else stem
+
+
+def relative_path(record: Record) -> Path:
+    """Where an `.npz` of the record belongs, so that it keeps its id and its split."""
+    stem = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", _IN_ID.sub("", record.id))
+    collection = _IN_ID.match(record.id)
+    folders = collection[0].split(":") if collection else []
+    if folders and record.path and record.path.parent.name in _SPLITS:
+        folders.append(record.path.parent.name)
+    return Path(*folders, f"{stem}.npz")

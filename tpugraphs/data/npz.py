@@ -1,12 +1,12 @@
 """The dataset's `.npz` files."""
 
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.extras import EXTRAS
 from tpugraphs.data.ids import record_id
 from tpugraphs.data.record import Record
 from tpugraphs.errors import InputError
@@ -19,6 +19,10 @@ _OPTIONAL = (
     "config_feat",
     "config_runtime",
     "config_runtime_normalizers",
+    "config_runtime_noise",
+    "measured_by",
+    "format_version",
+    *EXTRAS,
 )
 
 
@@ -31,14 +35,12 @@ def read_npz(path: Path) -> Record:
                 "Give a layout or tile file in the dataset's format."
             )
         arrays = {key: _member(archive, key) for key in _REQUIRED + _OPTIONAL if key in present}
-    return replace(Record.from_arrays(**arrays, id=record_id(path)), path=path)
+    return Record.from_arrays(**arrays, id=record_id(path))
 
 
 def _open(path: Path) -> zipfile.ZipFile:
     with path.open("rb") as stream:
         start = stream.read(2)
-    if not start:
-        raise InputError("is empty. Download or copy it again.")
     if start != b"PK":
         raise InputError("is not an .npz archive. Give a layout or tile file of the dataset.")
     try:

@@ -7,13 +7,15 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpugraphs.data.arrays import frozen, numbers
+from tpugraphs.data.arrays import frozen, integers, numbers
 from tpugraphs.data.configs import Configs, ConfigsLike, concatenate, configs_for
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError
 
 Times = NDArray[np.float64]
+
+FORMAT_VERSION = 1  # Of the keys that are added to the dataset's own.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +30,8 @@ class Record:
             config with no time. None when the record is unlabelled.
         normalizers: `[configs]`, what a tile kernel's runtimes are divided by, or None.
         path: the file that the record was read from, or None.
+        measured_by: the device and software behind the runtimes. None in the dataset's files.
+        noise: `[configs]`, each runtime's estimated relative error, or None.
     """
 
     id: str
@@ -36,6 +40,8 @@ class Record:
     runtimes: Times | None = None
     normalizers: Times | None = None
     path: Path | None = None
+    measured_by: str | None = None
+    noise: Times | None = None
 
     @classmethod
     def from_arrays(
@@ -50,13 +56,23 @@ class Record:
         config_feat: ConfigsLike | None = None,
         config_runtime: ArrayLike | None = None,
         config_runtime_normalizers: ArrayLike | None = None,
+        config_runtime_noise: ArrayLike | None = None,
+        measured_by: ArrayLike | None = None,
+        format_version: ArrayLike = FORMAT_VERSION,
         id: str = "record",
+        **extras: ArrayLike,
     ) -> Self:
         """Checks and copies arrays named as in the dataset's files.
 
         A layout record has `node_config_ids` and `node_config_feat`; a tile record has
-        `config_feat`. Runtimes that are absent or all zero make the record unlabelled.
+        `config_feat`. Runtimes that are absent or all zero make the record unlabelled. The other
+        keys are those that `convert` and `collect` add.
         """
+        if (version := integers("format_version", format_version, (), 1, 2**31)) > FORMAT_VERSION:
+            raise InputError(
+                f"has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade tpugraphs."
+            )
         if config_feat is None and node_config_feat is not None and node_config_ids is not None:
             name, features = "node_config_feat", node_config_feat
         elif config_feat is not None and node_config_feat is None and node_config_ids is None:
@@ -72,6 +88,7 @@ class Record:
             edge_index=edge_index,
             node_config_ids=node_config_ids,
             node_splits=node_splits,
+            **extras,
         )
         configs = configs_for(graph, features, name)
         runtimes = normalizers = None
@@ -81,7 +98,12 @@ class Record:
             normalizers = _if_any(
                 _times("config_runtime_normalizers", config_runtime_normalizers, len(configs))
             )
-        return cls(id, graph, configs, runtimes, normalizers)
+        noise = None
+        if config_runtime_noise is not None:
+            noise = numbers("config_runtime_noise", config_runtime_noise, (len(configs),))
+            noise = frozen(noise.astype(np.float64))
+        device = None if measured_by is None else str(measured_by)
+        return cls(id, graph, configs, runtimes, normalizers, measured_by=device, noise=noise)
 
     @property
     def kind(self) -> Kind:
@@ -108,11 +130,15 @@ class Record:
         if normalizers is not None:
             typical = np.full(len(added), np.nanmedian(normalizers))
             normalizers = frozen(np.concatenate([normalizers, typical]))
+        noise = self.noise
+        if noise is not None:
+            noise = frozen(np.concatenate([noise, np.full(len(added), np.nan)]))
         return replace(
             self,
             configs=concatenate(self.configs, added),
             runtimes=frozen(times),
             normalizers=normalizers,
+            noise=noise,
         )
 
     def __repr__(self) -> str:

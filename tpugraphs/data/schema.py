@@ -8,8 +8,10 @@ NODE_FEATURES = 140
 AXIS_SLOTS = 6
 LAYOUT_SLOTS = 3 * AXIS_SLOTS  # The output, operand 0 and operand 1.
 TILE_FEATURES = 24
+LARGEST_AXIS = 63
 
 # Columns of `node_feat`.
+HALF_PRECISION = [12, 15]  # f16 and bf16, among the element types.
 SHAPE = slice(21, 27)
 DIMENSIONS = slice(31, 37)
 CONVOLUTION_AXES = slice(93, 107)

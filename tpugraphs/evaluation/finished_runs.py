@@ -33,7 +33,9 @@ class FinishedRuns:
         asked = {
             **{
                 f"{section}.{key}": value
-                for section, values in recipe.model_dump(exclude={"kind", "validation"}).items()
+                for section, values in recipe.model_dump(
+                    mode="json", exclude={"kind", "validation"}
+                ).items()
                 for key, value in values.items()
             },
             "data": _fingerprint(records),
@@ -92,6 +94,7 @@ def _fingerprint(records: Sequence[Record]) -> str:
             option_table(configs).rows,
             configs.choices,
             record.targets,
+            *(graph.extras[name] for name in sorted(graph.extras)),
         ):
             if array is not None:
                 digest.update(array.tobytes())

@@ -1,6 +1,5 @@
 """A model's metrics on labelled records."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,8 @@ from tpugraphs.cost_model import CostModel, require_same_kind
 from tpugraphs.data.ids import program_of
 from tpugraphs.data.loading import RecordsLike, each_record, origin_of
 from tpugraphs.data.record import Record, name_of
-from tpugraphs.errors import InputError, concerning, first_few
+from tpugraphs.errors import InputError, concerning, first_few, warn
 from tpugraphs.progress import tracked
-
-_log = logging.getLogger(__name__)
 
 _TOP_KS = {"layout": (1, 10, 100), "tile": (1, 5, 10)}
 _SLOWDOWN = "slowdown_"
@@ -41,7 +38,7 @@ def evaluate(model: CostModel, records: RecordsLike, *, progress: bool = False) 
             "Give records with measured runtimes; unlabelled ones can only be ranked."
         )
     if unlabelled:
-        _log.warning("Left out: %s.", first_few(unlabelled))
+        warn(f"Left out: {first_few(unlabelled)}.")
     return pd.DataFrame(rows)
 
 

@@ -22,32 +22,47 @@ _NAME_AN_AXIS = [
         "sort",
     )
 ]
+_AXIS_LISTS = (
+    schema.LAYOUT,
+    schema.DIMENSIONS,
+    schema.INPUT_SPATIAL_AXES,
+    schema.KERNEL_SPATIAL_AXES,
+)
 
 
-def with_padded_axes(graph: Graph, nodes: NDArray[np.int64]) -> NDArray[np.float32]:
-    """These nodes' rows of `node_feat`, with -1 in the unused slots of every list of axes."""
+def with_padded_axes(
+    graph: Graph, nodes: NDArray[np.int64], axis_counts: AnyArray | None = None
+) -> NDArray[np.float32]:
+    """These nodes' rows of `node_feat`, with -1 in the unused slots of every list of axes.
+
+    `axis_counts` is the graph's extra of that name. Without it, the lists' lengths are inferred.
+    """
+    features = graph.node_feat[nodes]
+    counts = _inferred_counts(graph, nodes) if axis_counts is None else axis_counts[nodes]
+    for columns, lengths in zip(_AXIS_LISTS, counts.T, strict=True):
+        lists = features[:, columns]
+        lists[np.arange(lists.shape[1]) >= lengths[:, None]] = -1
+    features[graph.node_opcode[nodes] != OPCODE_IDS["convolution"], schema.CONVOLUTION_AXES] = -1
+    return features
+
+
+def _inferred_counts(graph: Graph, nodes: NDArray[np.int64]) -> AnyArray:
     features, opcodes = graph.node_feat[nodes], graph.node_opcode[nodes]
     all_ranks = _ranks(graph.node_feat)
     ranks = all_ranks[nodes]
 
     # Above rank 1, a layout of zeros is no permutation: the tensor has no layout yet.
-    layouts = features[:, schema.LAYOUT]
-    _pad(layouts, np.where(layouts.any(axis=1) | (ranks == 1), ranks, 0))
+    layouts = np.where(features[:, schema.LAYOUT].any(axis=1) | (ranks == 1), ranks, 0)
 
     operand_ranks = np.zeros_like(all_ranks)
     np.maximum.at(operand_ranks, graph.edge_index[:, 0], all_ranks[graph.edge_index[:, 1]])
-    known_length = np.select(
+    by_opcode = np.select(
         [opcodes == OPCODE_IDS["transpose"], opcodes == OPCODE_IDS["broadcast"]],
         [ranks, operand_ranks[nodes]],
         default=np.isin(opcodes, _NAME_AN_AXIS),
     )
-    dimensions = features[:, schema.DIMENSIONS]
-    _pad(dimensions, np.maximum(known_length, _used_slots(dimensions)))
-
-    _pad(features[:, schema.INPUT_SPATIAL_AXES], ranks - 2)
-    _pad(features[:, schema.KERNEL_SPATIAL_AXES], ranks - 2)
-    features[opcodes != OPCODE_IDS["convolution"], schema.CONVOLUTION_AXES] = -1
-    return features
+    dimensions = np.maximum(by_opcode, _used_slots(features[:, schema.DIMENSIONS]))
+    return np.stack([layouts, dimensions, ranks - 2, ranks - 2], axis=1)
 
 
 def _ranks(features: AnyArray) -> AnyArray:
@@ -58,7 +73,3 @@ def _ranks(features: AnyArray) -> AnyArray:
 
 def _used_slots(lists: AnyArray) -> AnyArray:
     return ((lists != 0) * np.arange(1, lists.shape[1] + 1)).max(axis=1)
-
-
-def _pad(lists: AnyArray, lengths: AnyArray) -> None:
-    lists[np.arange(lists.shape[1]) >= lengths[:, None]] = -1

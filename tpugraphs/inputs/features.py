@@ -1,6 +1,6 @@
 """The numbers that the model reads for a node and for an option."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from tpugraphs.data import schema
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.configs import Configs, option_table
+from tpugraphs.data.extras import Extra
 from tpugraphs.data.graph import Graph
 from tpugraphs.inputs.axes import with_padded_axes
+from tpugraphs.inputs.extras import extra_values, extra_width
 
-NODE_VALUES = schema.LAYOUT.start
+_OFFICIAL_VALUES = schema.LAYOUT.start
 OPTION_VALUES = {"layout": 0, "tile": schema.TILE_FEATURES}
 
 # Layout slots are embedded by token: 0 for "not configurable", 1 for -1, then the axes.
@@ -21,7 +23,7 @@ LAYOUT_TOKENS = 10
 
 class NodeFeatures(NamedTuple):
     opcodes: AnyArray  # [nodes]
-    values: AnyArray  # [nodes, NODE_VALUES], log-scaled
+    values: AnyArray  # [nodes, values], log-scaled; NaN where unknown
     layouts: AnyArray  # [nodes, 6] tokens
 
 
@@ -31,11 +33,18 @@ class OptionFeatures(NamedTuple):
     shares: AnyArray  # [states], the share of the context's configs that choose this option
 
 
-def node_features(graph: Graph, nodes: NDArray[np.int64]) -> NodeFeatures:
-    features = with_padded_axes(graph, nodes)
+def node_width(extras: Sequence[Extra]) -> int:
+    return _OFFICIAL_VALUES + extra_width(extras)
+
+
+def node_features(graph: Graph, nodes: NDArray[np.int64], extras: Sequence[Extra]) -> NodeFeatures:
+    """Reads only these of the graph's extras."""
+    axis_counts = graph.extras.get("axis_counts") if "axis_counts" in extras else None
+    features = with_padded_axes(graph, nodes, axis_counts)
+    values = [features[:, :_OFFICIAL_VALUES], *extra_values(graph, nodes, extras)]
     return NodeFeatures(
         opcodes=graph.node_opcode[nodes],
-        values=_signed_log(features[:, :NODE_VALUES]),
+        values=_signed_log(np.hstack(values, dtype=np.float32)),
         layouts=_tokens(features[:, schema.LAYOUT]),
     )
 
@@ -70,7 +79,7 @@ def value_statistics(graphs: Iterable[NodeFeatures]) -> tuple[AnyArray, AnyArray
         (nodes.values.mean(axis=0, dtype=float), np.square(nodes.values, dtype=float).mean(axis=0))
         for nodes in graphs
     ]
-    mean, square = np.mean(moments, axis=0)
+    mean, square = np.nanmean(moments, axis=0)
     spread = np.sqrt(np.maximum(square - mean**2, 1))
     return mean.astype(np.float32), spread.astype(np.float32)
 

@@ -1,15 +1,16 @@
 """All that can be worked out from a graph before its configs are known."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from tpugraphs.data.arrays import AnyArray, starts_of
+from tpugraphs.data.extras import EXTRAS, Extra
 from tpugraphs.data.graph import Graph
 from tpugraphs.inputs.features import NodeFeatures, node_features
 from tpugraphs.inputs.pruning import prune
@@ -20,6 +21,11 @@ from tpugraphs.settings import Settings
 class InputSettings(Settings):
     prune: bool
     hops: int = Field(ge=0, le=64)
+    extras: Annotated[
+        tuple[Extra, ...],
+        Field(strict=False),  # TOML and JSON give lists.
+        AfterValidator(lambda names: tuple(name for name in EXTRAS if name in names)),
+    ] = ()
 
 
 class Links(NamedTuple):
@@ -82,12 +88,12 @@ _prepared: WeakKeyDictionary[Graph, dict[InputSettings, PreparedGraph]] = WeakKe
 def prepare(graph: Graph, settings: InputSettings) -> PreparedGraph:
     known = _prepared.setdefault(graph, {})
     if settings not in known:
-        known[settings] = _prepare(graph, settings.hops if settings.prune else None)
+        known[settings] = _prepare(graph, settings)
     return known[settings]
 
 
-def _prepare(graph: Graph, hops: int | None) -> PreparedGraph:
-    kept, edges = prune(graph, hops)
+def _prepare(graph: Graph, settings: InputSettings) -> PreparedGraph:
+    kept, edges = prune(graph, settings.hops if settings.prune else None)
     edges = np.searchsorted(kept, edges)
     adjacency = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), (len(kept),) * 2)
     _, component = connected_components(adjacency, directed=False)
@@ -99,7 +105,7 @@ def _prepare(graph: Graph, hops: int | None) -> PreparedGraph:
         columns[:] = -1
         columns[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
     return PreparedGraph(
-        features=node_features(graph, nodes),
+        features=node_features(graph, nodes, settings.extras),
         columns=columns[nodes],
         links=_links(np.argsort(order)[edges], len(nodes)),
         components=starts_of(np.bincount(component)),

@@ -22,6 +22,7 @@ Weights = dict[str, Array]
 @dataclass(frozen=True)
 class Architecture:
     kind: Kind
+    node_values: int
     settings: ModelSettings
 
     def initial_weights(self, seed: int, mean: AnyArray, spread: AnyArray) -> Weights:
@@ -42,7 +43,7 @@ class Architecture:
 
 @partial(compiled, static_argnums=0)
 def _initial_weights(architecture: Architecture, seed: int, mean: Any, spread: Any) -> Weights:
-    network = Network(architecture.kind, architecture.settings, rngs=nnx.Rngs(jax.random.key(seed)))
+    network = _new_network(architecture, seed)
     network.embedding.mean[...] = mean
     network.embedding.spread[...] = spread
     return _flatten(network)
@@ -50,9 +51,12 @@ def _initial_weights(architecture: Architecture, seed: int, mean: Any, spread: A
 
 @cache
 def _abstract_network(architecture: Architecture) -> Network:
-    return nnx.eval_shape(
-        lambda: Network(architecture.kind, architecture.settings, rngs=nnx.Rngs(0))
-    )
+    return nnx.eval_shape(lambda: _new_network(architecture, 0))
+
+
+def _new_network(architecture: Architecture, seed: int) -> Network:
+    rngs = nnx.Rngs(jax.random.key(seed))
+    return Network(architecture.kind, architecture.node_values, architecture.settings, rngs=rngs)
 
 
 def _flatten(network: Network, kind: type = nnx.Variable) -> Weights:

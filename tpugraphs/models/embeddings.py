@@ -6,7 +6,7 @@ from jax import Array
 
 from tpugraphs.data.opcodes import OPCODES
 from tpugraphs.data.schema import AXIS_SLOTS, LAYOUT_SLOTS, Kind
-from tpugraphs.inputs.features import LAYOUT_TOKENS, NODE_VALUES, OPTION_VALUES
+from tpugraphs.inputs.features import LAYOUT_TOKENS, OPTION_VALUES
 from tpugraphs.inputs.plan import Plan
 from tpugraphs.models.rows import gather
 
@@ -23,13 +23,15 @@ class Statistic(nnx.Variable[Array]):
 class Embedding(nnx.Module):
     """Adds an embedding of each node, computed once, to an embedding of each of its options."""
 
-    def __init__(self, kind: Kind, width: int, *, use_shares: bool, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, kind: Kind, node_values: int, width: int, *, use_shares: bool, rngs: nnx.Rngs
+    ) -> None:
         self.use_shares = use_shares
-        self.mean = Statistic(jnp.zeros(NODE_VALUES))
-        self.spread = Statistic(jnp.ones(NODE_VALUES))
+        self.mean = Statistic(jnp.zeros(node_values))
+        self.spread = Statistic(jnp.ones(node_values))
         self.opcodes = nnx.Embed(len(OPCODES), _OPCODE_WIDTH, rngs=rngs)
         self.slots = nnx.Embed(LAYOUT_TOKENS, _SLOT_WIDTH, rngs=rngs)
-        node_inputs = _OPCODE_WIDTH + NODE_VALUES + AXIS_SLOTS * _SLOT_WIDTH
+        node_inputs = _OPCODE_WIDTH + node_values + AXIS_SLOTS * _SLOT_WIDTH
         option_slots = LAYOUT_SLOTS if kind == "layout" else 0
         option_inputs = option_slots * _SLOT_WIDTH + OPTION_VALUES[kind] + 2 * use_shares
         self.node = nnx.Linear(node_inputs, width, rngs=rngs)
@@ -40,7 +42,7 @@ class Embedding(nnx.Module):
         nodes, options = plan.nodes, plan.options
         node_inputs = [
             self.opcodes(jnp.asarray(nodes.opcodes, jnp.int32)),
-            (nodes.values - self.mean[...]) / self.spread[...],
+            jnp.nan_to_num((nodes.values - self.mean[...]) / self.spread[...]),
             self._layouts(jnp.asarray(nodes.layouts, jnp.int32)),
         ]
         option_inputs = [

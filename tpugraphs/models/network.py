@@ -63,10 +63,14 @@ class Activation(nnx.Module):
 class Network(nnx.Module):
     """Runs on any plan: shared or dense, one graph or several, layout or tile."""
 
-    def __init__(self, kind: Kind, settings: ModelSettings, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, kind: Kind, node_values: int, settings: ModelSettings, *, rngs: nnx.Rngs
+    ) -> None:
         width = settings.width
         shown = 2 * width if settings.attention else width
-        self.embedding = Embedding(kind, width, use_shares=settings.attention, rngs=rngs)
+        self.embedding = Embedding(
+            kind, node_values, width, use_shares=settings.attention, rngs=rngs
+        )
         self.rounds = nnx.List(
             MessagePassing(shown, width, rngs=rngs) for _ in range(settings.layers)
         )

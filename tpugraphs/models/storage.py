@@ -17,6 +17,7 @@ from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.files import make_folder, write_atomically
+from tpugraphs.inputs.features import node_width
 from tpugraphs.inputs.prepared import InputSettings
 from tpugraphs.models.architecture import Architecture
 from tpugraphs.models.network import ModelSettings
@@ -37,7 +38,7 @@ class Description(Settings):
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(self.kind, self.model)
+        return Architecture(self.kind, node_width(self.inputs.extras), self.model)
 
 
 class _Stored(Description):

@@ -1,6 +1,5 @@
 """Records as training sees them: distinct, measured configs."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,7 @@ from tpugraphs.data.configs import Configs, merge_repeats
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.loading import RecordsLike, each_record, origin_of
 from tpugraphs.data.record import Record, name_of
-from tpugraphs.errors import InputError, first_few
-
-_log = logging.getLogger(__name__)
+from tpugraphs.errors import InputError, first_few, warn
 
 
 class Example(NamedTuple):
@@ -23,7 +20,7 @@ class Example(NamedTuple):
 
 
 def rankable_records(records: RecordsLike, purpose: str) -> list[Record]:
-    """Those with an order to learn, which must all be of one kind. The others are logged."""
+    """Those with an order to learn, which must all be of one kind. Warns of the others."""
     kept: list[Record] = []
     skipped = []
     for record in each_record(records):
@@ -44,7 +41,13 @@ def rankable_records(records: RecordsLike, purpose: str) -> list[Record]:
             "Give records with measured runtimes, such as a train/ folder."
         )
     if skipped:
-        _log.warning("Left out: %s.", first_few(skipped))
+        warn(f"Left out: {first_few(skipped)}.")
+    devices = sorted({record.measured_by or "not stated (the dataset: TPU v3)" for record in kept})
+    if len(devices) > 1:
+        warn(
+            f"The records to {purpose} were measured by different devices: {first_few(devices)}. "
+            "What is fast on one may be slow on another, and the model cannot tell them apart."
+        )
     return kept
 
 

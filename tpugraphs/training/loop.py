@@ -33,6 +33,8 @@ def fit(
 ) -> CostModel:
     """The loop itself, on inputs that have been checked."""
     examples = [to_example(record) for record in records]
+    if init is None:
+        recipe = _with_available_extras(recipe, records)
     model = _starting_model(examples, recipe, seed, init)
     validation = Validation([to_example(record) for record in held_out], recipe.validation)
     optimiser = Optimiser(model._description.architecture, recipe.training, seed)
@@ -74,6 +76,13 @@ def _steps(
         batch = build_batch(draw_lists(examples, recipe, seed, step + 1), recipe)
         yield result
         weights, moments = result.weights, result.moments
+
+
+def _with_available_extras(recipe: Recipe, records: Sequence[Record]) -> Recipe:
+    """An extra that no record has would only get untrained weights."""
+    available = {name for record in records for name in record.graph.extras}
+    extras = tuple(name for name in recipe.inputs.extras if name in available)
+    return recipe.model_copy(update={"inputs": recipe.inputs.model_copy(update={"extras": extras})})
 
 
 def _starting_model(

@@ -1,6 +1,5 @@
 """Reading recipes from TOML, with errors that say what to write instead."""
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning
-from tpugraphs.files import StrPath
+from tpugraphs.files import StrPath, decode_text
 from tpugraphs.training.recipe import Recipe
 
 _LARGEST_FILE = 1 << 20
@@ -53,6 +52,8 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _parse_value(text: str) -> Any:
+    if text.startswith("[") and text.endswith("]"):
+        return [_parse_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
     for parse in (int, float):
         try:
             return parse(text)
@@ -88,11 +89,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror}).") from error
-    # Keys and values are ASCII, so a comment in another encoding does no harm.
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     try:
-        return tomllib.loads("".join(f"{line}\n" for line in text.splitlines()))
+        return tomllib.loads(decode_text(content))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"is not valid TOML: {error}.") from error
 

@@ -1,0 +1,53 @@
+"""What an HLO module says and the dataset's arrays leave out. A graph may have any of these."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tpugraphs.data.arrays import AnyArray, frozen, integers
+from tpugraphs.data.schema import AXIS_SLOTS, LARGEST_AXIS
+from tpugraphs.errors import InputError
+
+Extra = Literal["axis_counts", "dot_axes", "gather_axes", "scatter_axes", "operands"]
+EXTRAS: tuple[Extra, ...] = get_args(Extra)
+
+# All but `operands` have a row per node. `docs/data.md` says what the columns are.
+WIDTHS = {
+    "axis_counts": 4,
+    "dot_axes": 4 * AXIS_SLOTS,
+    "gather_axes": 3 * AXIS_SLOTS + 1,
+    "scatter_axes": 3 * AXIS_SLOTS + 1,
+}
+
+
+class _ReadOnly(Mapping[str, AnyArray]):
+    """Unlike a `MappingProxyType`, this can be copied, and sent to a worker process."""
+
+    def __init__(self, arrays: dict[str, AnyArray]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> AnyArray:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return f"<extras: {', '.join(self) or 'none'}>"
+
+
+def checked_extras(extras: Mapping[str, ArrayLike], nodes: int) -> Mapping[str, AnyArray]:
+    checked = {}
+    for name, value in extras.items():
+        if name == "operands":
+            checked[name] = integers(name, value, ("operands", 2), 0, nodes - 1)
+        elif name in WIDTHS:
+            checked[name] = integers(name, value, (nodes, WIDTHS[name]), -1, LARGEST_AXIS, np.int8)
+        else:
+            raise InputError(f"{name} is not an array of a record. Check its spelling.")
+    return _ReadOnly({name: frozen(array) for name, array in checked.items()})

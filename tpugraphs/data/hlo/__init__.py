@@ -1,0 +1,1 @@
+"""XLA programs, and the tuning records that hold them, to records."""

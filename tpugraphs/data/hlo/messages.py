@@ -1,0 +1,147 @@
+"""The protobuf messages that are read, declared here so that TensorFlow is not needed.
+
+Only the fields in use are declared; the runtime skips the rest. The descriptors live in a private
+pool, so they cannot clash with TensorFlow's own.
+"""
+
+from functools import cache
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+# message: {field: (tag, type)}, where a list stands for a repeated field. Names are bytes, since
+# they need not be UTF-8.
+_Fields = dict[str, tuple[int, str | list[str]]]
+_MESSAGES: dict[str, _Fields] = {
+    "Layout": {"minor_to_major": (1, ["int64"])},
+    "Shape": {
+        "element_type": (2, "int32"),
+        "dimensions": (3, ["int64"]),
+        "tuple_shapes": (4, ["bytes"]),
+        "layout": (5, "Layout"),
+    },
+    "WindowDimension": {
+        "size": (1, "int64"),
+        "stride": (2, "int64"),
+        "padding_low": (3, "int64"),
+        "padding_high": (4, "int64"),
+        "window_dilation": (5, "int64"),
+        "base_dilation": (6, "int64"),
+        "reversal": (7, "bool"),
+    },
+    "Window": {"dimensions": (1, ["WindowDimension"])},
+    "ConvolutionAxes": {
+        "kernel_input_feature": (3, "int64"),
+        "kernel_output_feature": (4, "int64"),
+        "kernel_spatial": (6, ["int64"]),
+        "input_batch": (7, "int64"),
+        "input_feature": (8, "int64"),
+        "output_batch": (9, "int64"),
+        "output_feature": (10, "int64"),
+        "input_spatial": (11, ["int64"]),
+    },
+    "DotAxes": {
+        "lhs_contracting": (1, ["int64"]),
+        "rhs_contracting": (2, ["int64"]),
+        "lhs_batch": (3, ["int64"]),
+        "rhs_batch": (4, ["int64"]),
+    },
+    # XLA's gather and scatter dimension numbers have the same form.
+    "IndexingAxes": {
+        "window": (1, ["int64"]),
+        "collapsed": (2, ["int64"]),
+        "indexed": (3, ["int64"]),
+        "index_vector": (4, "int64"),
+    },
+    "Slice": {"start": (1, "int64"), "limit": (2, "int64"), "stride": (3, "int64")},
+    "PaddingDimension": {"low": (1, "int64"), "high": (2, "int64")},
+    "Padding": {"dimensions": (1, ["PaddingDimension"])},
+    "Metadata": {"op_name": (2, "bytes")},
+    "Instruction": {
+        "name": (1, "bytes"),
+        "opcode": (2, "bytes"),
+        "shape": (3, "Shape"),
+        "metadata": (7, "Metadata"),
+        "parameter_number": (9, "int64"),
+        "dimensions": (14, ["int64"]),
+        "window": (15, "Window"),
+        "convolution": (16, "ConvolutionAxes"),
+        "slices": (17, ["Slice"]),
+        "dynamic_slice_sizes": (20, ["int64"]),
+        "padding": (21, "Padding"),
+        "dot": (30, "DotAxes"),
+        "gather": (33, "IndexingAxes"),
+        "id": (35, "int64"),
+        "operand_ids": (36, ["int64"]),
+        "called_computation_ids": (38, ["int64"]),
+        "scatter": (48, "IndexingAxes"),
+        "feature_group_count": (50, "int64"),
+        "batch_group_count": (58, "int64"),
+        "is_stable": (60, "bool"),
+    },
+    "Computation": {
+        "name": (1, "bytes"),
+        "instructions": (2, ["Instruction"]),
+        "id": (5, "int64"),
+        "root_id": (6, "int64"),
+    },
+    "HloModuleProto": {"name": (1, "bytes"), "computations": (3, ["Computation"])},
+    "HloProto": {"module": (1, "HloModuleProto")},
+    "TileSizes": {"kernel": (1, ["int64"]), "output": (2, ["int64"]), "input": (3, ["int64"])},
+    "TileConfig": {"sizes": (1, "TileSizes")},
+    "TensorLayout": {"axes": (1, ["int32"])},
+    "NodeLayouts": {"tensors": (1, ["TensorLayout"])},
+    # A node's layouts stay serialised, so that each distinct option is parsed only once.
+    "Layouts": {"nodes": (1, ["bytes"])},
+    "LayoutConfig": {"layouts": (1, "Layouts")},
+    "Profile": {"compute_time_ns": (4, "int64")},
+    "Run": {
+        "tile": (1, "TileConfig"),
+        "layout": (2, "LayoutConfig"),
+        "failed": (3, "bool"),
+        "profile": (4, "Profile"),
+        "is_default": (5, "bool"),
+    },
+    "ModuleTuningData": {
+        "module": (1, "HloModuleProto"),
+        "fingerprint": (2, "int64"),  # Stored unsigned, but signed in the dataset's file names.
+        "runs": (3, ["Run"]),
+        "configurable": (4, ["int64"]),
+    },
+    "TuningData": {"modules": (1, ["ModuleTuningData"])},
+}
+
+
+def new(name: str, **fields: Any) -> Any:
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))(**fields)
+
+
+def parse(name: str, content: bytes) -> Any | None:
+    """The message, or None if these bytes cannot be one."""
+    try:
+        return new(name).FromString(content)
+    except message.DecodeError:
+        return None
+
+
+def text(name: bytes) -> str:
+    return name.decode(errors="replace")
+
+
+@cache
+def _pool() -> descriptor_pool.DescriptorPool:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="tpugraphs.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        declared = file.message_type.add(name=name)
+        for field_name, (tag, kind) in fields.items():
+            label = kinds.LABEL_REPEATED if isinstance(kind, list) else kinds.LABEL_OPTIONAL
+            field = declared.field.add(name=field_name, number=tag, label=label)
+            element = kind[0] if isinstance(kind, list) else kind
+            if element in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{element}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{element.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool

@@ -1,0 +1,92 @@
+"""Telling what a protobuf or a text holds, and making records of it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tpugraphs import jax_internals
+from tpugraphs.data.hlo import messages
+from tpugraphs.data.hlo.layouts import legal_options, sample_configs
+from tpugraphs.data.hlo.module import Module, holds_instructions
+from tpugraphs.data.hlo.runs import tuning_record
+from tpugraphs.data.record import Record
+from tpugraphs.data.schema import Kind
+from tpugraphs.errors import InputError
+
+# A program comes without configs, so it is given these many, always the same ones, to rank.
+CANDIDATES = 256
+
+Pending = Callable[[], Record]
+
+
+def protobuf_records(content: bytes, name: str | None) -> list[Pending]:
+    """One for each module, made when it is called. Without a name, the module's own is used."""
+    kernels = messages.parse("TuningData", content)
+    if kernels is not None and any(holds_instructions(data.module) for data in kernels.modules):
+        several = len(kernels.modules) > 1
+        return [
+            partial(
+                tuning_record,
+                data,
+                _kind(data) or "tile",
+                _name(name, data.module) + f"_{data.fingerprint:x}" * several,
+            )
+            for data in kernels.modules
+        ]
+
+    data = messages.parse("ModuleTuningData", content)
+    if data is not None and holds_instructions(data.module):
+        kind = _kind(data) or ("tile" if (name or "").startswith("tile:") else None)
+        if kind:
+            return [partial(tuning_record, data, kind, _name(name, data.module))]
+
+    dump = messages.parse("HloProto", content)  # What `--xla_dump_hlo_as_proto` writes.
+    for module in (dump and dump.module, messages.parse("HloModuleProto", content)):
+        if module is not None and holds_instructions(module):
+            return [partial(_program_record, module, _name(name, module))]
+    raise InputError(
+        "holds no readable HLO module: it is truncated, damaged or of another kind. Give a "
+        "TpuGraphs .pb record, an HloModuleProto, HLO text or an .npz file."
+    )
+
+
+def text_records(text: str, name: str | None) -> list[Pending]:
+    if "func.func" in text and "HloModule" not in text:
+        raise InputError('is StableHLO, not HLO text. Write it with lowered.as_text("hlo").')
+    return protobuf_records(jax_internals.parse_hlo_text(text), name)
+
+
+def program_records(program: Any) -> list[Pending]:
+    """For a lowered function, a protobuf message, or a message's bytes."""
+    content: bytes | None
+    if isinstance(program, bytes):
+        content = program
+    elif hasattr(program, "SerializeToString"):
+        content = program.SerializeToString()
+    elif (content := jax_internals.serialised_module(program)) is None:
+        raise InputError(
+            f"cannot read a {type(program).__name__} as a record. Give a path, an HloModuleProto, "
+            "or a lowered function, as from jax.jit(function).lower(*args)."
+        )
+    return protobuf_records(content, None)
+
+
+def _kind(data: Any) -> Kind | None:
+    if data.configurable:
+        return "layout"
+    # A dump has its buffer assignment where the runs would be, but never a fingerprint or a time.
+    for run in data.runs:
+        if data.fingerprint or run.profile.compute_time_ns:
+            return "layout" if run.HasField("layout") else "tile"
+    return None
+
+
+def _name(name: str | None, module: Any) -> str:
+    return name or messages.text(module.name) or "program"
+
+
+def _program_record(proto: Any, name: str) -> Record:
+    module = Module(proto)
+    options = legal_options(module)
+    configs = sample_configs(list(options.values()), CANDIDATES, seed=0)
+    return Record(name, module.graph(list(options)), configs)

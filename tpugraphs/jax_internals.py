@@ -1,0 +1,168 @@
+"""Every use of an interface that JAX does not promise to keep. After an upgrade, look here first.
+
+JAX is imported inside the functions, since reading HLO text does not need it in this process.
+"""
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from tpugraphs.errors import InputError
+
+_PARSER = """
+import sys
+from jaxlib.xla_client import hlo
+try:
+    module = hlo.hlo_module_from_text(sys.stdin.buffer.read().decode())
+    sys.stdout.buffer.write(module.as_serialized_hlo_module_proto())
+except Exception as error:
+    sys.stdout.buffer.write(str(error).encode(errors="replace"))
+    sys.exit(2)
+"""
+
+_CONFIGURABLE = ("conv_general_dilated", "dot_general", "reshape")
+_SITE_TAG = "tpugraphs_site_"
+
+Axes = tuple[int, ...]  # All of a tensor's axes, from minor to major; none to leave it free.
+
+
+def parse_hlo_text(text: str) -> bytes:
+    """A serialised `HloModuleProto`. XLA's parser aborts on some input, so it runs apart."""
+    seconds = 60 + len(text) // 100_000
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _PARSER],
+            input=text.encode(),
+            capture_output=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise InputError(f"XLA's parser did not finish reading it in {seconds} s.") from error
+    if done.returncode == 0:
+        return done.stdout
+    report = (done.stdout if done.returncode == 2 else done.stderr).decode(errors="replace")
+    cause = re.search(r"\d+:\d+: error: .*|Check failed.*|[\w.]*Error: .*|$", report)
+    detail = (cause and cause[0]) or report.strip().partition("\n")[0] or "the parser crashed"
+    raise InputError(f"is not valid HLO text ({detail[:200]}). Print the module again.")
+
+
+def serialised_module(program: Any) -> bytes | None:
+    """The HLO of a lowered or traced function, or of one of jaxlib's modules. Else None."""
+    if hasattr(program, "lower") and hasattr(program, "jaxpr"):
+        program = program.lower()
+    if hasattr(program, "compiler_ir"):
+        program = program.compiler_ir("hlo")
+    serialise = getattr(program, "as_serialized_hlo_module_proto", None)
+    return serialise and serialise()
+
+
+def tag_sites(jaxpr: Any) -> tuple[Any, list[tuple[tuple[int, ...], ...]]]:
+    """Numbers the convolutions, dots and reshapes: the *sites*.
+
+    Returns a jaxpr whose HLO instructions say which site they came from, and for each site the
+    shapes of its output and operands.
+    """
+    shapes = []
+
+    def tag(number: int, equation: Any) -> list[Any]:
+        shapes.append(tuple(v.aval.shape for v in [*equation.outvars, *equation.invars]))
+        source = equation.source_info
+        names = source.name_stack.extend(f"{_SITE_TAG}{number}")
+        return [equation.replace(source_info=source.replace(name_stack=names))]
+
+    return _rewrite(jaxpr, tag), shapes
+
+
+def site_of(op_name: str) -> int | None:
+    """The site that an instruction of a tagged jaxpr came from, by its metadata."""
+    found = re.search(rf"{_SITE_TAG}(\d+)", op_name)
+    return int(found[1]) if found else None
+
+
+def constrain_sites(jaxpr: Any, layouts: Mapping[int, Sequence[Axes]]) -> Any:
+    """A jaxpr in which these sites' output and operands have these layouts."""
+    from jax.extend.core import Var
+
+    def constrain(number: int, equation: Any) -> list[Any]:
+        if number not in layouts:
+            return [equation]
+        before, inputs = [], []
+        for operand, axes in zip(equation.invars, layouts[number][1:], strict=True):
+            inputs.append(Var(operand.aval) if axes else operand)
+            before += _constraint(equation, operand, inputs[-1], axes)
+        (output,), axes = equation.outvars, layouts[number][0]
+        result = Var(output.aval) if axes else output
+        after = _constraint(equation, result, output, axes)
+        return [*before, equation.replace(invars=inputs, outvars=[result]), *after]
+
+    return _rewrite(jaxpr, constrain)
+
+
+def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    from jax.extend.core import jaxpr_as_fun
+
+    return jaxpr_as_fun(jaxpr)
+
+
+def _constraint(site: Any, source: Any, target: Any, axes: Axes) -> list[Any]:
+    """Equations that take `source` to `target` through this layout."""
+    import jax
+    import jax.numpy as jnp
+    from jax.experimental.layout import Layout, with_layout_constraint
+    from jax.extend.core import Var
+
+    if not axes:
+        return []
+
+    # If a constraint yields an output of `jit`, the returned array takes its layout, and eager
+    # arithmetic on such an array is wrong (JAX 0.10.2). A copy, which compiles to nothing, ends
+    # that. The one before the constraint does the same for a gradient, which flows backwards.
+    def constrained(array: jax.Array) -> jax.Array:
+        return jnp.copy(with_layout_constraint(jnp.copy(array), Layout(major_to_minor=axes[::-1])))
+
+    steps = jax.make_jaxpr(constrained)(jax.ShapeDtypeStruct(source.aval.shape, "float32")).eqns
+    chain = [source, *(Var(source.aval) for _ in steps[1:]), target]
+    return [
+        site.replace(primitive=step.primitive, params=step.params, invars=[old], outvars=[new])
+        for step, old, new in zip(steps, chain[:-1], chain[1:], strict=True)
+    ]
+
+
+def _rewrite(closed: Any, replace_site: Callable[[int, Any], list[Any]]) -> Any:
+    """Replaces each site, at any depth. Calls, loops and derivative rules stay around it.
+
+    A function that is called twice is rewritten twice, so each call has sites of its own.
+    """
+    from jax.extend.core import ClosedJaxpr, Jaxpr
+
+    numbers = count()
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, ClosedJaxpr):
+            inner = visit(value.jaxpr)
+            return value if inner is value.jaxpr else value.replace(jaxpr=inner)
+        if isinstance(value, Jaxpr):
+            equations = [new for equation in value.eqns for new in visit_equation(equation)]
+            return value if _same(equations, value.eqns) else value.replace(eqns=equations)
+        if type(value) is tuple:
+            items = tuple(map(visit, value))
+            return value if _same(items, value) else items
+        return value
+
+    def visit_equation(equation: Any) -> list[Any]:
+        if equation.primitive.name in _CONFIGURABLE:
+            return replace_site(next(numbers), equation)
+        if equation.primitive.name == "pallas_call":  # XLA does not lay out a kernel's inside.
+            return [equation]
+        params = {key: visit(value) for key, value in equation.params.items()}
+        unchanged = _same([*params.values()], [*equation.params.values()])
+        return [equation if unchanged else equation.replace(params=params)]
+
+    return visit(closed)
+
+
+def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))

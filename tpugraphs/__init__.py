@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tpugraphs.errors import DivergenceError, InputError
     from tpugraphs.evaluation.report import evaluate
     from tpugraphs.training.run import train
+    from tpugraphs.tuning.collection import collect
+    from tpugraphs.tuning.space import LayoutSpace
 
 __all__ = [
     "Configs",
@@ -23,7 +25,9 @@ __all__ = [
     "DivergenceError",
     "Graph",
     "InputError",
+    "LayoutSpace",
     "Record",
+    "collect",
     "evaluate",
     "load",
     "load_all",
@@ -36,7 +40,9 @@ _HOMES = {
     "DivergenceError": "errors",
     "Graph": "data.graph",
     "InputError": "errors",
+    "LayoutSpace": "tuning.space",
     "Record": "data.record",
+    "collect": "tuning.collection",
     "evaluate": "evaluation.report",
     "load": "data.loading",
     "load_all": "data.loading",

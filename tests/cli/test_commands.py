@@ -9,7 +9,6 @@ import pytest
 import tpugraphs as tg
 from tests import generated
 from tests.generated import layout_arrays, save
-from tpugraphs.cli import main
 
 SMALL = " ".join(f"--set {key}={value}" for key, value in generated.SMALL.items())
 
@@ -27,18 +26,6 @@ def files(tmp_path, monkeypatch, layout_model):
     (tmp_path / "text.npz").write_text("<html>")
     (tmp_path / "zero.npz").touch()
     (tmp_path / "empty").mkdir()
-
-
-@pytest.fixture
-def run(capsys):
-    def command(line, *more, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main([*line.split(), *map(str, more)])
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed.err
-        return json.loads(printed.out) if "--json" in line else printed
-
-    return command
 
 
 def test_train_writes_a_model_and_its_log(run, tmp_path):

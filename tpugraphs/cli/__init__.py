@@ -2,14 +2,15 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
 
 import tpugraphs
-from tpugraphs.cli import crossval, evaluate, rank, train
-from tpugraphs.cli.output import NoticeHandler, notice
+from tpugraphs.cli import collect, convert, crossval, demo, evaluate, rank, train
+from tpugraphs.cli.output import NoticeHandler, notice, show_warning
 from tpugraphs.errors import DivergenceError, InputError
 
 app = typer.Typer(
@@ -18,7 +19,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, rank.rank, evaluate.evaluate, crossval.crossval):
+for command in (
+    train.train,
+    rank.rank,
+    evaluate.evaluate,
+    crossval.crossval,
+    convert.convert,
+    collect.collect,
+    demo.demo,
+):
     app.command()(command)
 
 
@@ -44,7 +53,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        app(arguments, prog_name="tpugraphs")
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            app(arguments, prog_name="tpugraphs")
     except InputError as error:
         _fail(error, 2)
     except (DivergenceError, OSError) as error:

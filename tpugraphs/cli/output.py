@@ -14,7 +14,11 @@ from tpugraphs.progress import console
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        notice(record.getMessage())
+
+
+def show_warning(message: Warning | str, *_: object) -> None:
+    notice(f"Warning: {message}")
 
 
 def notice(text: str) -> None:
@@ -54,9 +58,13 @@ def metric_titles(figures: dict[str, Any]) -> list[str]:
 
 def metric_cells(figures: dict[str, Any]) -> list[str]:
     """A row's figures, from its JSON form."""
-    shares = [_figure(figures[name], ".3f") for name in ("kendall_tau", "opa")]
-    return shares + [_figure(value, ".1%") for value in figures["slowdown"].values()]
+    shares = [figure(figures[name], ".3f") for name in ("kendall_tau", "opa")]
+    return shares + [figure(value, ".1%") for value in figures["slowdown"].values()]
 
 
-def _figure(value: float | None, style: str) -> str:
+def milliseconds(nanoseconds: int | None) -> str:
+    return figure(nanoseconds and nanoseconds / 1e6, ".3f")
+
+
+def figure(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)

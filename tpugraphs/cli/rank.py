@@ -7,7 +7,7 @@ from typer import Option
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.output import print_json, print_table, printable
-from tpugraphs.errors import concerning
+from tpugraphs.errors import concerning, warn
 from tpugraphs.progress import tracked
 
 _ROWS_SHOWN = 10
@@ -33,6 +33,8 @@ def rank(
     for record in tracked(records, "Ranking"):
         with concerning(record.path):
             scores = cost_model.predict(record.graph, record.configs)
+        if len(scores) == 0:
+            warn(f"{record.path} holds a graph but no configs, so there is nothing to rank.")
         scored.append((record.id, scores.argsort(kind="stable"), scores))
 
     if as_json:

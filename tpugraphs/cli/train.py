@@ -21,9 +21,9 @@ def train(
     recipe: options.RecipeName = None,
     assignments: options.Assignments = None,
     steps: options.Steps = None,
-    seed: Annotated[int, Option(metavar="N", help="Fixes all that is random.")] = 0,
+    seed: options.Seed = 0,
     init: Annotated[Path | None, Option(metavar="DIR", help="A model to continue from.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model in --out.")] = False,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on labelled records."""

@@ -1,0 +1,17 @@
+import json
+
+import pytest
+
+from tpugraphs.cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def command(line, *more, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main([*line.split(), *map(str, more)])
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        return json.loads(printed.out) if "--json" in line else printed
+
+    return command

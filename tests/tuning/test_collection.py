@@ -1,0 +1,221 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs.data.record import FORMAT_VERSION
+from tpugraphs.tuning import measurement, results
+from tpugraphs.tuning.programs import BUILT_IN
+from tpugraphs.tuning.saving import save_collected
+
+pytestmark = pytest.mark.filterwarnings("ignore:Newer than the dataset")
+
+STORED = Path(__file__).parents[1] / "stored"
+RNG = np.random.default_rng(0)
+X, W = RNG.normal(size=(2, 8, 8)).astype(np.float32)
+IMAGES = RNG.normal(size=(4, 4, 4, 3)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUGRAPHS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Lists the candidates that are built. `built.planted[n]` takes the place of the n-th."""
+
+    def flat(space, config, real=tg.LayoutSpace._flat):
+        spy.append(config)
+        return spy.planted.get(len(spy) - 1, lambda function: function)(real(space, config))
+
+    spy = type("Spy", (list,), {"planted": {}})()
+    monkeypatch.setattr(tg.LayoutSpace, "_flat", flat)
+    return spy
+
+
+def product(x, w):
+    return jnp.tanh(x @ w) @ w
+
+
+def collect(*args, **keywords):
+    return tg.collect(*(args or (product, X, W)), **{"configs": 5, "repeats": 3} | keywords)
+
+
+class Network(nn.Module):
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, images):
+        tokens = nn.relu(nn.Conv(8, (3, 3), dtype=self.dtype)(images)).reshape(len(images), -1, 8)
+        return nn.Dense(3)(
+            nn.MultiHeadDotProductAttention(num_heads=2, dtype=self.dtype)(tokens).mean(axis=1)
+        )
+
+
+def training_step(state, batch):
+    def loss(params):
+        logits = state.apply_fn(params, batch["images"])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
+
+    value, gradients = jax.value_and_grad(loss)(state.params)
+    return state.apply_gradients(grads=gradients), {"loss": value}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_flax_forward_pass_and_training_step_are_collected(dtype):
+    params = jax.jit(Network(dtype).init)(jax.random.key(0), IMAGES)
+    state = TrainState.create(apply_fn=Network(dtype).apply, params=params, tx=optax.adam(1e-3))
+    forward = collect(Network(dtype).apply, params, IMAGES)
+    step = collect(training_step, state, {"images": IMAGES, "labels": np.arange(4) % 3})
+    assert len(step.graph.node_config_ids) > 2 * len(forward.graph.node_config_ids) > 10
+    for record in (forward, step):
+        assert (record.runtimes > 0).all()
+        assert (record.noise >= 0).all()
+        assert record.measured_by.startswith(jax.default_backend())
+
+
+def test_an_nnx_module_is_an_argument_like_any_other():
+    record = collect(lambda model, x: model(x), nnx.Linear(8, 4, rngs=nnx.Rngs(0)), X)
+    assert (record.runtimes > 0).all()
+
+
+def test_an_update_that_is_not_returned_is_pointed_out(recwarn):
+    def step(model, optimiser, x):
+        optimiser.update(model, nnx.grad(lambda model: jnp.tanh(model(x)).sum())(model))
+        return model(x), model, optimiser
+
+    model = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    args = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), X
+    tg.LayoutSpace(step, *args)
+    assert not [warning for warning in recwarn if "changes its" in str(warning.message)]
+    with pytest.warns(UserWarning, match="changes its arguments"):
+        tg.LayoutSpace(lambda *args: step(*args)[0], *args)
+
+
+def test_a_wrong_candidate_is_rejected_in_half_precision_too(built):
+    def mixed(x, w):
+        return product(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)).astype(jnp.float32)
+
+    built.planted = {1: lambda real: jax.jit(lambda x, w: [1.2 * real(x, w)[0]])}
+    with pytest.warns(UserWarning, match="1 of 3 configs failed"):
+        assert np.isnan(collect(mixed, X, W, configs=3).runtimes[1])
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_programs_have_more_layouts_than_are_collected(name):
+    function, args = BUILT_IN[name]()
+    assert len(tg.LayoutSpace(function, *args).sample(500)) == 500
+
+
+def test_a_function_with_nothing_to_configure_gets_a_plain_answer():
+    with pytest.raises(tg.InputError, match="tanh has nothing to configure"):
+        collect(jnp.tanh, X)
+
+
+def test_wrong_and_broken_candidates_are_failed_runs(built):
+    def crash(*_):
+        raise RuntimeError("out of memory")
+
+    built.planted = {
+        1: lambda real: jax.jit(lambda x, w: [real(x, w)[0].at[3, 3].add(0.5)]),
+        2: lambda real: jax.jit(crash),
+        3: lambda real: jax.jit(lambda x, w: [jax.pure_callback(crash, x, x)]),
+    }
+    with pytest.warns(UserWarning, match="3 of 5 configs failed: output 0 differs.*out of memory"):
+        record = collect()
+    assert np.isnan(record.runtimes).tolist() == [False, True, True, True, False]
+
+
+def test_an_interrupted_run_resumes(built, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(measurement, "_GROUP_SIZE", 2)
+    built.planted = {3: interrupt}
+    with pytest.raises(KeyboardInterrupt):
+        collect()
+    first = collect()
+    assert len(built) == 4 + 3
+    np.testing.assert_array_equal(collect().runtimes, first.runtimes)
+    assert len(built) == 4 + 3
+
+
+def test_the_cache_is_keyed_by_program_and_device(built, monkeypatch, tmp_path):
+    collect(configs=1)
+    collect(lambda x, w: jnp.sin(x @ w) @ w, X, W, configs=1)
+    collect(product, X[:4], W, configs=1)
+    collect(configs=1, fresh=True)
+    for path in tmp_path.glob("cache/measurements/*/*.json"):
+        path.write_text("{")
+    collect(configs=1)
+    monkeypatch.setattr(measurement, "describe_device", lambda _: "another")
+    assert collect(configs=1).measured_by == "another"
+    assert len(built) == 6
+
+
+def test_drift_between_groups_cancels(monkeypatch):
+    def drifting(calls, repeats, real=measurement.time_interleaved):
+        speed = next(speeds)
+        timings = real(calls, repeats)
+        return [
+            timing._replace(seconds=speed * (1 if call.func is calls[-1].func else 2))
+            for call, timing in zip(calls, timings, strict=True)
+        ]
+
+    speeds = iter([1, 5, 3])
+    monkeypatch.setattr(measurement, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(measurement, "time_interleaved", drifting)
+    assert collect().runtimes.tolist() == [6e9] * 5
+
+
+def test_a_saved_record_may_grow_but_not_be_replaced(tmp_path):
+    path, record = tmp_path / "product.npz", collect(configs=3)
+    save_collected(record, path, overwrite=False)
+    save_collected(collect(configs=5), path, overwrite=False)
+    for other in (record, collect(seed=1), collect(fresh=True)):
+        with pytest.raises(tg.InputError, match="already holds other measurements"):
+            save_collected(other, path, overwrite=False)
+    assert len(tg.load(path).configs) == 5
+
+
+def test_mixing_devices_in_training_warns():
+    records = [
+        replace(generated.layout_record(0), measured_by="gpu (X)"),
+        generated.layout_record(1),
+    ]
+    with pytest.warns(UserWarning, match=r"different devices: gpu \(X\); not stated"):
+        tg.train(records, steps=1, overrides=generated.SMALL)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_version_of_a_collected_record_opens_whole(version):
+    path = STORED / f"collected-{version}.npz"
+    record, raw = tg.load(path), np.load(path)
+    assert record.measured_by == str(raw["measured_by"])
+    np.testing.assert_array_equal(record.runtimes, raw["config_runtime"])
+    np.testing.assert_array_equal(record.noise, raw["config_runtime_noise"])
+    assert len(record.graph.extras) == 5
+    with pytest.raises(tg.InputError, match="Upgrade"):
+        tg.Record.from_arrays(**{**raw, "format_version": FORMAT_VERSION + 1})
+
+
+@pytest.mark.parametrize("version", range(1, results.FORMAT_VERSION + 1))
+def test_every_version_of_cached_trials_opens(version):
+    cache = results.ResultCache("stored")
+    cache._folder.mkdir(parents=True)
+    shutil.copy(STORED / f"trials-{version}.json", cache._folder)
+    assert cache.read() == {
+        "a": results.Trial(seconds=0.5, baseline=0.25, noise=0.01),
+        "b": results.Trial(failure="differs"),
+    }

@@ -1,0 +1,109 @@
+"""`tpugraphs collect`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.output import figure, milliseconds, print_json, print_table, printable
+from tpugraphs.errors import InputError
+from tpugraphs.files import make_folder
+
+
+def collect(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the records are written.")],
+    targets: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[TARGET]...",
+            help="file.py:name, where name() returns (function, args); or a built-in program: "
+            "mlp, cnn or attention, with -small, -medium or -large. By default, all of those.",
+        ),
+    ] = None,
+    arguments: Annotated[
+        str | None,
+        Option(
+            "--args",
+            metavar="NAME",
+            help="The file's tuple of arguments, if the target is the function itself.",
+        ),
+    ] = None,
+    configs: Annotated[int, Option(metavar="N", min=1, help="Layouts to measure.")] = 64,
+    repeats: Annotated[int, Option(metavar="N", min=3, help="Timings of each.")] = 15,
+    seed: options.Seed = 0,
+    fresh: Annotated[bool, Option("--fresh", help="Ignore cached measurements.")] = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure layouts of JAX functions on this machine, as records to train on."""
+    from tpugraphs.tuning.collection import NothingToConfigureError
+    from tpugraphs.tuning.programs import BUILT_IN
+    from tpugraphs.tuning.saving import save_collected
+    from tpugraphs.tuning.targets import load_target, running_users_code, target_name
+
+    named = {target: target_name(target) for target in targets or BUILT_IN}
+    if len(set(named.values())) < len(named):
+        raise InputError(
+            "two targets would get the same file. Collect them into different folders."
+        )
+    make_folder(out := out.expanduser())
+
+    results = []
+    for target, name in named.items():
+        with running_users_code(target):
+            function, args = load_target(target, arguments)
+            try:
+                record = tg.collect(
+                    function,
+                    *args,
+                    configs=configs,
+                    seed=seed,
+                    repeats=repeats,
+                    fresh=fresh,
+                    name=name,
+                )
+            except NothingToConfigureError as answer:
+                results.append({"id": name, "path": None, "configs": 0, "note": str(answer)})
+                continue
+        save_collected(record, out / f"{name}.npz", overwrite=overwrite)
+        results.append({"id": name, "path": str(out / f"{name}.npz"), **_figures(record)})
+    print_json(results) if as_json else _print(results)
+
+
+def _figures(record: "tg.Record") -> dict[str, Any]:
+    import numpy as np
+
+    runtimes, noise = np.asarray(record.runtimes), np.asarray(record.noise)
+    timed = ~np.isnan(runtimes)
+    return {
+        "configs": len(runtimes),
+        "failed": int((~timed).sum()),
+        "default_ns": int(runtimes[0]) if timed[0] else None,
+        "fastest_ns": int(runtimes[timed].min()) if timed.any() else None,
+        "slowest_ns": int(runtimes[timed].max()) if timed.any() else None,
+        "noise": float(np.median(noise[timed])) if timed.any() else None,
+        "measured_by": record.measured_by,
+    }
+
+
+def _print(results: list[dict[str, Any]]) -> None:
+    if measured := [result for result in results if result["path"]]:
+        times = ["default", "fastest", "slowest"]
+        print_table(
+            ["record", "configs", "failed", *(f"{time} (ms)" for time in times), "noise"],
+            (
+                [
+                    *(str(result[key]) for key in ("path", "configs", "failed")),
+                    *(milliseconds(result[f"{time}_ns"]) for time in times),
+                    figure(result["noise"], ".1%"),
+                ]
+                for result in measured
+            ),
+        )
+        for device in sorted({result["measured_by"] for result in measured}):
+            print(f"Measured by {printable(device)}.")
+    for result in results:
+        if not result["path"]:
+            print(printable(result["note"]))

@@ -1,0 +1,43 @@
+"""`tpugraphs convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.output import print_json, print_table
+from tpugraphs.progress import tracked
+
+
+def convert(
+    paths: options.Paths,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the .npz files are written.")],
+    extras: Annotated[
+        bool, Option(help="Also store what the HLO says beyond the official keys.")
+    ] = True,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write protobuf records or HLO in the dataset's .npz format."""
+    from tpugraphs.data import conversion
+
+    records = tracked(tg.load_all(paths), "Converting")
+    written = [
+        {
+            "id": record.id,
+            "path": str(path),
+            "kind": record.kind,
+            "nodes": len(record.graph.node_feat),
+            "configs": len(record.configs),
+        }
+        for record, path in conversion.convert(
+            records, out.expanduser(), extras=extras, overwrite=overwrite
+        )
+    ]
+    if as_json:
+        print_json(written)
+        return
+    columns = ["path", "kind", "nodes", "configs"]
+    print_table(columns, ([str(file[column]) for column in columns] for file in written))

@@ -1,0 +1,1 @@
+"""From a JAX function to its candidate layouts, and their checked measurements."""

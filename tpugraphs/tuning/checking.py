@@ -1,0 +1,108 @@
+"""Deciding whether a candidate computes what the original does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpugraphs.data.arrays import AnyArray
+
+# By bytes per real number. A layout reorders sums, so these lie well above one rounding.
+_TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-9}
+_PROBES = 3
+_PROBE_MARGIN = 8
+_HALF_PRECISION_STEP = 2**-12  # Enough to change some of the roundings to 16 bits.
+
+
+class OutputCheck:
+    """Compares outputs with the original's, array by array.
+
+    An entry may differ by the dtype's tolerance, times its own size plus the array's typical size.
+    But some outputs magnify rounding: Adam divides a gradient of pure rounding error by itself. So
+    the original is also run on inputs moved by a few roundings, and each output is allowed some
+    multiple of how far that moved it. Whole numbers must match exactly.
+
+    With `half_precision`, the function multiplies in 16 bits, and so even a float32 output is only
+    that exact.
+    """
+
+    def __init__(
+        self,
+        original: Callable[..., Sequence[Any]],
+        arrays: Sequence[Any],
+        *,
+        half_precision: bool = False,
+    ) -> None:
+        self._half_precision = half_precision
+        self._expected = [_on_host(output) for output in original(*arrays)]
+        self._slack = [0.0] * len(self._expected)
+        rng = np.random.default_rng(0)
+        for _ in range(_PROBES):
+            outputs = original(*(_nudged(array, half_precision, rng) for array in arrays))
+            for place, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
+                if _is_float(expected):
+                    moved = _finite(_distance(_on_host(output), expected)).max(initial=0)
+                    self._slack[place] = max(self._slack[place], _PROBE_MARGIN * float(moved))
+
+    def fault(self, outputs: Sequence[Any]) -> str | None:
+        """What is wrong with these outputs, if anything."""
+        for place, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
+            found = _on_host(output)
+            if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+                return f"output {place} has another shape or type"
+            wrong = found != expected
+            if _is_float(expected):
+                sizes = np.abs(_wide(expected))
+                typical = _finite(sizes).mean() if np.isfinite(sizes).any() else 0
+                allowed = (
+                    _tolerance(expected, self._half_precision) * (sizes + typical)
+                    + self._slack[place]
+                )
+                close = np.isfinite(sizes) & (_distance(found, expected) <= allowed)
+                wrong &= ~close & ~(np.isnan(found) & np.isnan(expected))
+            if wrong.any():
+                return f"output {place} differs from the original's in {wrong.sum()} entries"
+        return None
+
+
+def _tolerance(array: AnyArray, half_precision: bool) -> float:
+    size = jnp.finfo(array.dtype).bits // 8 or 1
+    # Accelerators multiply float32 in 16 or 19 bits by default.
+    if half_precision or (size == 4 and jax.default_backend() != "cpu"):
+        size = min(size, 2)
+    return _TOLERANCES[size]
+
+
+def _nudged(array: jax.Array, half_precision: bool, rng: np.random.Generator) -> jax.Array:
+    if not _is_float(array) or jnp.finfo(array.dtype).bits < 32:
+        return array  # A rounding of a narrow type is too coarse a probe.
+    values = np.asarray(array)
+    step = _HALF_PRECISION_STEP if half_precision else float(jnp.finfo(array.dtype).eps)
+    factors = 1 + step * rng.integers(-2, 3, values.shape)
+    # Whole numbers may be masks, labels or counts, where any change is a jump.
+    nudged = np.where(values == np.round(values), values, values * factors).astype(values.dtype)
+    return jax.device_put(nudged, array.sharding)
+
+
+def _on_host(output: Any) -> AnyArray:
+    is_key = jnp.issubdtype(output.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(output) if is_key else output)
+
+
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _wide(array: AnyArray) -> AnyArray:
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _distance(found: AnyArray, expected: AnyArray) -> AnyArray:
+    with np.errstate(invalid="ignore"):
+        return np.abs(_wide(found) - _wide(expected))
+
+
+def _finite(values: AnyArray) -> AnyArray:
+    return np.asarray(values)[np.isfinite(values)]

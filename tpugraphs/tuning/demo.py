@@ -1,0 +1,91 @@
+"""A whole run on real timings from this machine: collect, train, and rank a left-out program."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpugraphs import metrics
+from tpugraphs.data.record import Record
+from tpugraphs.evaluation.plots import plot_predicted_against_measured, save_figure
+from tpugraphs.files import make_folder
+from tpugraphs.training.run import train
+from tpugraphs.tuning.collection import collect
+from tpugraphs.tuning.programs import BUILT_IN
+from tpugraphs.tuning.saving import save_collected
+
+_log = logging.getLogger(__name__)
+
+LEFT_OUT = "attention-medium"
+
+# The candidates are random, so there is nothing to learn from which options are popular.
+# A few hundred noisy labels call for a narrow model and strong dropout.
+_RECIPE = {
+    "model.attention": False,
+    "model.width": 32,
+    "training.dropout": 0.3,
+    "training.graphs_per_step": 4,
+}
+
+
+def run_demo(folder: Path, configs: int, steps: int, seed: int) -> dict[str, Any]:
+    """Writes `train/`, `left-out/`, `model/` and `ranking.png` into a new folder."""
+    records = {}
+    for number, name in enumerate(BUILT_IN, start=1):
+        _log.info("Measuring %d layouts of %s (%d of %d)", configs, name, number, len(BUILT_IN))
+        records[name] = _measure(name, configs, seed, fresh=False)
+        split = folder / ("left-out" if name == LEFT_OUT else "train")
+        make_folder(split)
+        save_collected(records[name], split / f"{name}.npz", overwrite=False)
+    target = records.pop(LEFT_OUT)
+
+    _log.info("Training on all but %s", LEFT_OUT)
+    overrides = _RECIPE | {"training.configs_per_graph": configs}
+    model = train(
+        records.values(),
+        "layout",
+        seed=seed,
+        steps=steps,
+        overrides=overrides,
+        out=folder / "model",
+    )
+    scores = model.predict(target.graph, target.configs)
+
+    _log.info("Measuring %s again, to see how well a measurement predicts itself", LEFT_OUT)
+    first, second = (
+        np.asarray(r.runtimes) for r in (target, _measure(LEFT_OUT, configs, seed, True))
+    )
+    both = ~np.isnan(second)
+    tau = metrics.kendall_tau(scores, first)
+    ceiling = metrics.kendall_tau(second[both], first[both])
+    title = (
+        f"{LEFT_OUT}, left out of training\ntau {tau:.2f}; between two measurements {ceiling:.2f}"
+    )
+    save_figure(plot_predicted_against_measured(scores, first, title), folder / "ranking.png")
+
+    ranks = 1 + np.argsort(np.argsort(first, kind="stable"))
+    return {
+        "left_out": LEFT_OUT,
+        "measured_by": target.measured_by,
+        "kendall_tau": tau,
+        "ceiling": ceiling,
+        "configs": [
+            {
+                "config": int(index),
+                "score": float(scores[index]),
+                "runtime_ns": None if np.isnan(first[index]) else int(first[index]),
+                "measured_rank": int(ranks[index]),
+            }
+            for index in np.argsort(scores, kind="stable")
+        ],
+        "folder": str(folder),
+        "plot": str(folder / "ranking.png"),
+    }
+
+
+def _measure(name: str, configs: int, seed: int, fresh: bool) -> Record:
+    function, args = BUILT_IN[name]()
+    # A seed of its own for each program, or its siblings would train on the very same choices.
+    own_seed = seed * len(BUILT_IN) + list(BUILT_IN).index(name)
+    return collect(function, *args, configs=configs, seed=own_seed, fresh=fresh, name=name)

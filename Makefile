@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-tfgnn lint
 
 install: .venv/installed
 
@@ -15,6 +15,14 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+.venv-tfgnn/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-tfgnn
+	.venv-tfgnn/bin/python -m pip install --quiet --editable ".[tfgnn]" pytest
+	touch $@
+
+test-tfgnn: .venv-tfgnn/installed
+	TF_USE_LEGACY_KERAS=1 .venv-tfgnn/bin/python -m pytest tests/tfgnn/test_exchange.py
 
 lint: install
 	$(BIN)/ruff check .

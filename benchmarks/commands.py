@@ -15,7 +15,12 @@ class Run(NamedTuple):
 
 
 def run(*arguments: object, cache: str) -> Run:
-    command = [sys.executable, "-m", "tpugraphs", *map(str, arguments), "--json"]
+    return run_python("-m", "tpugraphs", *arguments, "--json", cache=cache)
+
+
+def run_python(*arguments: object, cache: str) -> Run:
+    """The process must print JSON."""
+    command = [sys.executable, *map(str, arguments)]
     started = time.perf_counter()
     environment = os.environ | {"TPUGRAPHS_CACHE": cache}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
@@ -26,3 +31,8 @@ def run(*arguments: object, cache: str) -> Run:
         sys.exit(f"Failed: {' '.join(command)}")
     unit = 1 if sys.platform == "darwin" else 1024
     return Run(json.loads(printed), time.perf_counter() - started, usage.ru_maxrss * unit / 2**30)
+
+
+def require(targets: dict[str, bool]) -> None:
+    if missed := [target for target, met in targets.items() if not met]:
+        sys.exit(f"Missed: {'; '.join(missed)}.")

@@ -8,11 +8,10 @@ Then rank every `.npz` under `DATA/npz`, a process each. Exits with 1 if a targe
 
 import argparse
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.commands import run
+from benchmarks.commands import require, run
 
 
 def leave_one_out(data: Path, left_out: str, seeds: int, work: Path) -> dict[str, bool]:
@@ -61,8 +60,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         targets = leave_one_out(arguments.data, arguments.left_out, arguments.seeds, Path(work))
         targets |= rank_everything(arguments.data, Path(work))
-    if missed := [target for target, met in targets.items() if not met]:
-        sys.exit(f"Missed: {'; '.join(missed)}.")
+    require(targets)
 
 
 if __name__ == "__main__":

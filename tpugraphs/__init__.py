@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tpugraphs.data.graph import Graph
     from tpugraphs.data.loading import load, load_all
     from tpugraphs.data.record import Record
+    from tpugraphs.data.tfgnn import from_graph_tensor, graph_schema, to_graph_tensor
     from tpugraphs.errors import DivergenceError, InputError
     from tpugraphs.evaluation.report import evaluate
     from tpugraphs.training.run import train
@@ -29,8 +30,11 @@ __all__ = [
     "Record",
     "collect",
     "evaluate",
+    "from_graph_tensor",
+    "graph_schema",
     "load",
     "load_all",
+    "to_graph_tensor",
     "train",
 ]
 
@@ -44,8 +48,11 @@ _HOMES = {
     "Record": "data.record",
     "collect": "tuning.collection",
     "evaluate": "evaluation.report",
+    "from_graph_tensor": "data.tfgnn",
+    "graph_schema": "data.tfgnn",
     "load": "data.loading",
     "load_all": "data.loading",
+    "to_graph_tensor": "data.tfgnn",
     "train": "training.run",
 }
 

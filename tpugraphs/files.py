@@ -3,7 +3,9 @@
 import codecs
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -41,14 +43,24 @@ def make_folder(folder: Path) -> None:
         raise InputError(f"{folder}: is not writable. Choose another destination.")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leaves `path` either as it was or complete, whenever the process is killed."""
+def absolute(path: Path) -> Path:
+    """Links are not followed: the user's own folder names count, not a download cache's."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def write_atomically(path: Path, content: bytes | Iterable[Any], *, durable: bool = True) -> None:
+    """Leaves `path` either as it was or complete, whenever the process is killed.
+
+    `content` may come in pieces. With `durable`, this also holds through a power cut.
+    """
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as stream:
-            stream.write(content)
+            pieces: Iterable[Any] = [content] if isinstance(content, bytes) else content
+            stream.writelines(pieces)
             stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                os.fsync(stream.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

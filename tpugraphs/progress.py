@@ -6,6 +6,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import (
     BarColumn,
+    DownloadColumn,
     MofNCompleteColumn,
     Progress,
     TextColumn,
@@ -18,12 +19,12 @@ _Item = TypeVar("_Item")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def progress_bar(shown: bool = True) -> Progress:
+def progress_bar(shown: bool = True, *, in_bytes: bool = False) -> Progress:
     """A bar that shows in terminals and notebooks only, and leaves nothing behind."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        MofNCompleteColumn(),
+        DownloadColumn() if in_bytes else MofNCompleteColumn(),
         TimeRemainingColumn(),
         console=console,
         transient=True,
@@ -32,6 +33,8 @@ def progress_bar(shown: bool = True) -> Progress:
     )
 
 
-def tracked(items: Iterable[_Item], description: str, shown: bool = True) -> Iterator[_Item]:
+def tracked(
+    items: Iterable[_Item], description: str, shown: bool = True, total: int | None = None
+) -> Iterator[_Item]:
     with progress_bar(shown) as bar:
-        yield from bar.track(items, description=description)
+        yield from bar.track(items, total, description=description)

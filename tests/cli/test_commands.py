@@ -23,7 +23,7 @@ def files(tmp_path, monkeypatch, layout_model):
     save(tmp_path / "tile.npz", generated.tile_arrays(0))
     save(tmp_path / "other.npz", {"x": np.zeros(3)})
     (tmp_path / "cut.npz").write_bytes((tmp_path / "labelled/p0.npz").read_bytes()[:1000])
-    (tmp_path / "text.npz").write_text("<html>")
+    (tmp_path / "text.npz").write_text("1,2,3")
     (tmp_path / "zero.npz").touch()
     (tmp_path / "empty").mkdir()
 

@@ -8,8 +8,10 @@ import pytest
 
 import tpugraphs as tg
 from tests import generated
+from tpugraphs.data.loading import as_lazy
 from tpugraphs.evaluation import crossval, finished_runs
 from tpugraphs.training.recipe_files import read_recipe
+from tpugraphs.training.survey import survey
 
 RECIPE = read_recipe("layout", generated.SMALL, "layout", steps=3)
 RECORDS = [
@@ -17,6 +19,10 @@ RECORDS = [
     for seed in range(3)
     for search in ("default", "random")
 ]
+
+
+def cross_validate(records, *arguments, **keywords):
+    return crossval.cross_validate(survey(as_lazy(records), "test"), *arguments, **keywords)
 
 
 @pytest.fixture
@@ -34,7 +40,7 @@ def trained_on(monkeypatch):
 
 @pytest.mark.parametrize("folds", [None, 2])
 def test_a_program_is_left_out_of_all_collections_at_once(trained_on, folds):
-    runs = crossval.cross_validate(RECORDS, RECIPE, seeds=[0], folds=folds)
+    runs = cross_validate(RECORDS, RECIPE, seeds=[0], folds=folds)
     everything = {record.id for record in RECORDS}
     assert sorted(runs.id) == sorted(everything)
     assert (runs.groupby("program").fold.nunique() == 1).all()
@@ -43,14 +49,14 @@ def test_a_program_is_left_out_of_all_collections_at_once(trained_on, folds):
 
 
 def test_finished_runs_are_not_repeated(trained_on, tmp_path):
-    crossval.cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
-    resumed = crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1], out=tmp_path)
+    cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
+    resumed = cross_validate(RECORDS, RECIPE, seeds=[0, 1], out=tmp_path)
     assert len(trained_on) == 6
-    pd.testing.assert_frame_equal(resumed, crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1]))
+    pd.testing.assert_frame_equal(resumed, cross_validate(RECORDS, RECIPE, seeds=[0, 1]))
 
 
 def test_resuming_something_else_is_refused(tmp_path):
-    crossval.cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
+    cross_validate(RECORDS, RECIPE, seeds=[0], only=["program1"], out=tmp_path)
     relabelled = [replace(RECORDS[0], runtimes=RECORDS[0].runtimes[::-1]), *RECORDS[1:]]
     longer = read_recipe("layout", generated.SMALL, "layout", steps=4)
     for records, recipe, folds, difference in [
@@ -59,7 +65,7 @@ def test_resuming_something_else_is_refused(tmp_path):
         (RECORDS, RECIPE, 2, "folds"),
     ]:
         with pytest.raises(tg.InputError, match=f"different {difference}"):
-            crossval.cross_validate(records, recipe, seeds=[0], folds=folds, out=tmp_path)
+            cross_validate(records, recipe, seeds=[0], folds=folds, out=tmp_path)
 
 
 @pytest.mark.parametrize("version", range(1, finished_runs.FORMAT_VERSION + 1))
@@ -68,13 +74,13 @@ def test_every_format_version_still_resumes(trained_on, tmp_path, version):
     folder = shutil.copytree(stored / f"crossval-{version}", tmp_path / "runs")
     records = [replace(tg.load(stored / "layout.npz"), id=name) for name in "ab"]
     recipe = read_recipe(folder / "recipe.toml", {}, "layout")
-    runs = crossval.cross_validate(records, recipe, seeds=[0], out=folder)
+    runs = cross_validate(records, recipe, seeds=[0], out=folder)
     assert list(runs.id) == ["a", "b"]
     assert trained_on == []
 
 
 def test_the_summary_gives_the_spread_over_seeds():
-    runs = crossval.cross_validate(RECORDS, RECIPE, seeds=[0, 1, 2], folds=2)
+    runs = cross_validate(RECORDS, RECIPE, seeds=[0, 1, 2], folds=2)
     summary = crossval.summarise(runs)
     taus = np.array([[s["kendall_tau"] for s in graph["seeds"]] for graph in summary["graphs"]])
     assert taus.shape == (6, 3)
@@ -93,4 +99,4 @@ def test_the_summary_gives_the_spread_over_seeds():
 )
 def test_impossible_folds_are_refused(records, arguments, cause):
     with pytest.raises(tg.InputError, match=cause):
-        crossval.cross_validate(records, RECIPE, seeds=[0], **arguments)
+        cross_validate(records, RECIPE, seeds=[0], **arguments)

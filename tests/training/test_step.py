@@ -11,7 +11,7 @@ from tests.generated import assert_same_scores, random_model
 from tpugraphs.inputs import padding
 from tpugraphs.inputs.states import dense_states
 from tpugraphs.training import batches
-from tpugraphs.training.examples import sample, to_example
+from tpugraphs.training.examples import Pool, Pools
 from tpugraphs.training.recipe_files import read_recipe
 from tpugraphs.training.step import Objective, Optimiser
 
@@ -21,7 +21,7 @@ def recipe(kind="layout", **overrides):
 
 
 def lists_of(records):
-    return [sample(to_example(record), 32, np.random.default_rng(0)) for record in records]
+    return [Pool(record).sample(32, np.random.default_rng(0)) for record in records]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -80,10 +80,23 @@ def test_training_scores_are_predictions_unless_dropout_is_on(lists):
     assert np.std(outcome(kind, batch)[0] - predicted) > 0.01 * np.std(predicted)
 
 
+def test_a_list_with_too_many_states_is_shortened_with_its_targets():
+    (example,) = lists_of([generated.layout_record(0)])
+    whole = batches.build_batch([example], recipe())
+    limit = np.count_nonzero(whole.plan.layers[-1].shares) - 20
+    short = batches.build_batch([example], recipe(states_per_graph=limit))
+    count = short.where.sum()
+    assert 8 <= count < 32
+    assert np.count_nonzero(short.plan.layers[-1].shares) <= limit
+    cut = example._replace(configs=example.configs[:count], targets=example.targets[:count])
+    jax.tree.map(np.testing.assert_array_equal, short, batches.build_batch([cut], recipe()))
+    assert batches.build_batch([example], recipe(states_per_graph=1)).where.sum() == 8
+
+
 def test_repeats_count_once_with_their_fastest_run():
     record = generated.layout_record(0, configs=2)
     record = record.with_measurements(record.configs[[0, 0, 1]], [7, 5, np.nan])
-    assert sorted(to_example(record).targets) == [5, record.runtimes[1]]
+    assert sorted(Pool(record).targets) == [5, record.runtimes[1]]
 
 
 def test_times_that_float32_would_merge_keep_their_ranks():
@@ -93,12 +106,12 @@ def test_times_that_float32_would_merge_keep_their_ranks():
 
 
 def test_every_graph_comes_once_an_epoch():
-    examples = lists_of([generated.layout_record(seed) for seed in range(6)])
+    examples = Pools([partial(generated.layout_record, seed) for seed in range(6)])
     settings = recipe(graphs_per_step=4)
     drawn = [
         item.id for step in range(3) for item in batches.draw_lists(examples, settings, 0, step)
     ]
-    assert sorted(drawn[:6]) == sorted(drawn[6:]) == [example.id for example in examples]
+    assert sorted(drawn[:6]) == sorted(drawn[6:]) == [f"program{seed}" for seed in range(6)]
 
 
 def test_the_rate_warms_up_and_decays():

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tpugraphs
-from tpugraphs.cli import collect, convert, crossval, demo, evaluate, rank, train
+from tpugraphs.cli import collect, convert, crossval, demo, download, evaluate, inspect, rank, train
 from tpugraphs.cli.output import NoticeHandler, notice, show_warning
 from tpugraphs.errors import DivergenceError, InputError
 
@@ -20,13 +20,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    demo.demo,
+    download.download,
+    inspect.inspect,
     train.train,
     rank.rank,
     evaluate.evaluate,
     crossval.crossval,
     convert.convert,
     collect.collect,
-    demo.demo,
 ):
     app.command()(command)
 

@@ -5,15 +5,17 @@ from typing import Annotated
 
 from typer import Option
 
-import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.output import print_json, print_table
 from tpugraphs.progress import tracked
 
 
 def convert(
-    paths: options.Paths,
     out: Annotated[Path, Option(metavar="DIR", help="Where the .npz files are written.")],
+    paths: options.Paths = None,
+    collection: options.Collection = None,
+    split: options.Split = None,
+    skip_bad: options.SkipBad = False,
     extras: Annotated[
         bool, Option(help="Also store what the HLO says beyond the official keys.")
     ] = True,
@@ -22,8 +24,11 @@ def convert(
 ) -> None:
     """Write protobuf records or HLO in the dataset's .npz format."""
     from tpugraphs.data import conversion
+    from tpugraphs.data.loading import each_record
 
-    records = tracked(tg.load_all(paths), "Converting")
+    given = options.records(paths, collection, split)
+    walk = tracked(each_record(given, skip_bad=skip_bad), "Converting", total=len(given))
+    records = (record for record, _ in walk)
     written = [
         {
             "id": record.id,

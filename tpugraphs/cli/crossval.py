@@ -5,13 +5,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.output import metric_cells, metric_titles, print_json, print_table
 
 
 def crossval(
-    paths: options.Paths,
+    paths: options.Paths = None,
+    collection: options.Collection = None,
+    split: options.Split = None,
+    skip_bad: options.SkipBad = False,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Keep finished runs here, so that the command resumes."),
@@ -30,14 +32,16 @@ def crossval(
     as_json: options.Json = False,
 ) -> None:
     """Measure a recipe on programs left out of training."""
-    files = tg.load_all(paths)
+    files = options.records(paths, collection, split)
 
+    from tpugraphs.data.selection import of_kind, training_split
     from tpugraphs.evaluation.crossval import cross_validate, summarise
-    from tpugraphs.training.examples import rankable_records
     from tpugraphs.training.recipe_files import parse_overrides
     from tpugraphs.training.run import recipe_for
+    from tpugraphs.training.survey import survey
 
-    records = rankable_records(files, "cross-validate on")
+    training, _ = training_split(of_kind(files, None))
+    records = survey(training, "cross-validate on", skip_bad=skip_bad)
     settings = recipe_for(records[0], recipe, parse_overrides(assignments or []), steps)
     summary = summarise(
         cross_validate(records, settings, seeds=range(seeds), folds=folds, only=only or (), out=out)

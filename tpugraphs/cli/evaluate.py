@@ -1,26 +1,46 @@
 """`tpugraphs evaluate`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
 
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.output import metric_cells, metric_titles, print_json, print_table
 
 
-def evaluate(paths: options.Paths, model: options.Model, as_json: options.Json = False) -> None:
+def evaluate(
+    model: options.Model,
+    paths: options.Paths = None,
+    collection: options.Collection = None,
+    split: options.Split = None,
+    skip_bad: options.SkipBad = False,
+    indices: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="The paper's eval_indices: a file, or their folder."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """Compare a model's ranking with measured runtimes."""
-    records = tg.load_all(paths)
+    records = options.records(paths, collection, split)
     cost_model = tg.CostModel.load(model)
 
     from tpugraphs.evaluation import report
 
-    table = tg.evaluate(cost_model, records, progress=True)
+    table = tg.evaluate(
+        cost_model, records, indices=indices or None, skip_bad=skip_bad, progress=True
+    )
     metrics = report.metric_columns(table)
     result: dict[str, Any] = {
         "graphs": [report.as_json(row) for _, row in table.iterrows()],
         "mean": report.as_json(table[metrics].mean()),
     }
-    means = [["mean", "", *metric_cells(result["mean"])]]
+    collections = table.groupby("collection")[metrics].mean()
+    result["collections"] = {name: report.as_json(row) for name, row in collections.iterrows()}
+    named = {f"mean of {name}": mean for name, mean in result["collections"].items()}
+    named = (named if table.collection.nunique(dropna=False) > 1 else {}) | {"mean": result["mean"]}
+    means = [[name, "", *metric_cells(mean)] for name, mean in named.items()]
     if cost_model.kind == "tile":
         programs = table.groupby("program")[metrics].mean()
         result["programs"] = [report.as_json(row) for _, row in programs.reset_index().iterrows()]

@@ -14,8 +14,11 @@ _ROWS_SHOWN = 10
 
 
 def rank(
-    paths: options.Paths,
     model: options.Model,
+    paths: options.Paths = None,
+    collection: options.Collection = None,
+    split: options.Split = None,
+    skip_bad: options.SkipBad = False,
     top: Annotated[
         int | None,
         Option(
@@ -27,10 +30,16 @@ def rank(
     as_json: options.Json = False,
 ) -> None:
     """List each record's configs, fastest first, by their index in its file."""
-    records = tg.load_all(paths)
+    from tpugraphs.data.loading import each_record
+    from tpugraphs.data.selection import of_kind
+
+    records = options.records(paths, collection, split)
     cost_model = tg.CostModel.load(model)
+    records = of_kind(records, cost_model.kind)
     scored = []
-    for record in tracked(records, "Ranking"):
+    for record, _ in tracked(
+        each_record(records, skip_bad=skip_bad), "Ranking", total=len(records)
+    ):
         with concerning(record.path):
             scores = cost_model.predict(record.graph, record.configs)
         if len(scores) == 0:

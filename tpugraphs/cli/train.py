@@ -12,8 +12,11 @@ from tpugraphs.cli.output import print_json, printable
 
 
 def train(
-    paths: options.Paths,
     out: Annotated[Path, Option(metavar="DIR", help="Where the model is written.")],
+    paths: options.Paths = None,
+    collection: options.Collection = None,
+    split: options.Split = None,
+    skip_bad: options.SkipBad = False,
     valid: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="Held-out records. The weights that rank them best are kept."),
@@ -27,7 +30,10 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train a model on labelled records."""
-    records, held_out = tg.load_all(paths), tg.load_all(valid) if valid else None
+    records, held_out = (
+        options.records(paths, collection, split),
+        tg.load_all(valid) if valid else None,
+    )
 
     from tpugraphs.training.log import LOG_NAME
     from tpugraphs.training.recipe_files import parse_overrides
@@ -42,6 +48,7 @@ def train(
         init=tg.CostModel.load(init) if init else None,
         out=out,
         overwrite=overwrite,
+        skip_bad=skip_bad,
     )
     kept = model._description.provenance["step"]
     log = [json.loads(line) for line in (out.expanduser() / LOG_NAME).read_bytes().splitlines()]
@@ -51,8 +58,9 @@ def train(
             {"model": str(out), "kind": model.kind, "steps": log[-1]["step"], "kept": figures}
         )
         return
+    tau = figures.get("valid_kendall_tau")
     print(
         f"Saved a {model.kind} model to {printable(str(out))}, after {log[-1]['seconds']:.0f} s: "
         f"the weights of step {kept} of {log[-1]['step']}, with loss {figures['loss']:.3f}"
-        + (f" and validation tau {figures['valid_kendall_tau']:.3f}." if held_out else ".")
+        + ("." if tau is None else f" and validation tau {tau:.3f}.")
     )

@@ -39,9 +39,18 @@ def floats(name: str, value: ArrayLike, shape: Shape) -> NDArray[np.float32]:
 
 
 def integers(
-    name: str, value: ArrayLike, shape: Shape, low: int, high: int, dtype: DTypeLike = np.int64
+    name: str,
+    value: ArrayLike,
+    shape: Shape,
+    low: int,
+    high: int,
+    dtype: DTypeLike = np.int64,
+    origin: tuple[int, ...] | int = 0,
 ) -> AnyArray:
-    """A copy in `dtype` of whole numbers from `low` to `high`, both included."""
+    """A copy in `dtype` of whole numbers from `low` to `high`, both included.
+
+    For a block of a larger array, `origin` is where it starts, so that errors point into the whole.
+    """
     array = numbers(name, value, shape)
     if array.size == 0 or low <= array.min() <= array.max() <= high:
         converted = array.astype(dtype, order="C")
@@ -50,7 +59,7 @@ def integers(
     index = first_index(~((array >= low) & (array <= high) & (array == np.floor(array))))
     raise InputError(
         f"{name} must hold whole numbers from {low} to {high}, "
-        f"but has {array[tuple(index)]} at {index}."
+        f"but has {array[tuple(index)]} at {np.add(index, origin).tolist()}."
     )
 
 
@@ -68,6 +77,17 @@ def row_keys(rows: AnyArray) -> AnyArray:
     if rows.shape[1] == 0:
         return np.zeros(len(rows), "V1")
     return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+
+
+def first_equal_rows(rows: AnyArray) -> NDArray[np.int32]:
+    """For each row, the index of the first with the same bytes. Takes linear time.
+
+    >>> first_equal_rows(np.array([[7], [5], [7]])).tolist()
+    [0, 1, 0]
+    """
+    firsts: dict[bytes, int] = {}
+    indices = map(firsts.setdefault, row_keys(rows).tolist(), range(len(rows)))
+    return np.fromiter(indices, np.int32, len(rows))
 
 
 def starts_of(counts: AnyArray) -> NDArray[np.int64]:

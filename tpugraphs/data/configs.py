@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tpugraphs.data.arrays import (
     AnyArray,
-    Shape,
+    first_equal_rows,
     first_index,
     floats,
     frozen,
@@ -18,8 +18,9 @@ from tpugraphs.data.arrays import (
     row_keys,
 )
 from tpugraphs.data.graph import Graph
-from tpugraphs.data.options import OptionTable
+from tpugraphs.data.options import OptionTable, choice_type
 from tpugraphs.data.schema import LARGEST_AXIS, LAYOUT_SLOTS, TILE_FEATURES, Kind
+from tpugraphs.data.tabulation import tabulate_rows
 from tpugraphs.errors import InputError
 
 
@@ -43,6 +44,7 @@ class Configs:
 
     _table: OptionTable
     choices: AnyArray
+    _first_occurrences: AnyArray | None = None  # Known for configs from the cache.
 
     @staticmethod
     def from_choices(options: Sequence[ArrayLike], choices: ArrayLike) -> "Configs":
@@ -53,12 +55,14 @@ class Configs:
                 tile kernel, a single `[options, 24]` table.
             choices: `[configs, len(options)]` integers.
         """
-        named = {f"options[{column}]": rows for column, rows in enumerate(options)}
-        widths = [
-            numbers(name, rows, ("options", "slots")).shape[1] for name, rows in named.items()
-        ]
-        check = _tile_rows if widths == [TILE_FEATURES] else _layout_rows
-        table = OptionTable.stack([check(name, rows, ("options",)) for name, rows in named.items()])
+        tables: list[AnyArray] = []
+        for column, given in enumerate(options):
+            rows = numbers(name := f"options[{column}]", given, ("options", "slots"))
+            if len(options) == 1 and rows.shape[1] == TILE_FEATURES:
+                tables.append(_tile_rows(name, rows))
+            else:
+                tables.append(layout_rows(name, numbers(name, rows, ("options", LAYOUT_SLOTS))))
+        table = OptionTable.stack(tables)
         picked = integers("choices", choices, ("configs", len(options)), 0, 2**31 - 1, np.int32)
         if (beyond := picked >= table.counts).any():
             config, column = first_index(beyond)
@@ -66,7 +70,7 @@ class Configs:
                 f"choices has {picked[config, column]} at {[config, column]}, "
                 f"but options[{column}] has only {table.counts[column]} rows."
             )
-        return _with_table(table, picked)
+        return with_table(table, picked)
 
     @property
     def options(self) -> tuple[AnyArray, ...]:
@@ -112,8 +116,8 @@ def configs_for(graph: Graph, configs: ConfigsLike, name: str = "configs") -> Co
     columns = 1 if graph.node_config_ids is None else len(graph.node_config_ids)
     if not isinstance(configs, Configs):
         if graph.kind == "tile":
-            return _tabulate(_tile_rows(name, configs, ("configs",))[:, None])
-        return _tabulate(_layout_rows(name, configs, ("configs", columns)))
+            return _from_tiles(_tile_rows(name, configs))
+        return _from_layouts(name, numbers(name, configs, ("configs", columns, LAYOUT_SLOTS)))
     if configs.kind != graph.kind:
         raise InputError(f"these are {configs.kind} configs, but the graph takes {graph.kind}s.")
     if configs.choices.shape[1] != columns:
@@ -129,13 +133,28 @@ def option_table(configs: Configs) -> OptionTable:
     return configs._table
 
 
+def first_occurrences(configs: Configs) -> AnyArray:
+    """For each config, the index of the first that equals it."""
+    if configs._first_occurrences is not None:
+        return configs._first_occurrences
+    return first_equal_rows(_canonical(configs))
+
+
 def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     """The distinct configs, and for each of the given ones its position among them."""
-    table, choices = configs._table, configs.choices
-    if (table.first_equal != np.arange(len(table.rows))).any():
-        choices = table.first_equal[choices + table.starts[:-1]] - table.starts[:-1]
-    _, first, inverse = np.unique(row_keys(choices), return_index=True, return_inverse=True)
-    return _with_table(table, choices[first]), inverse
+    distinct, inverse = _numbered(first_occurrences(configs))
+    choices = _canonical(configs)
+    return with_table(
+        configs._table, choices[distinct] if len(distinct) < len(choices) else choices
+    ), inverse
+
+
+def _canonical(configs: Configs) -> AnyArray:
+    """The choices, with an option that is listed twice always under its first number."""
+    table = configs._table
+    if (table.first_equal == np.arange(len(table.rows))).all():
+        return configs.choices
+    return table.first_equal[configs.choices + table.starts[:-1]] - table.starts[:-1]
 
 
 def concatenate(first: Configs, second: Configs) -> Configs:
@@ -148,38 +167,44 @@ def concatenate(first: Configs, second: Configs) -> Configs:
         options.append(both[kept])
         renumbered = np.searchsorted(kept, earliest[inverse[len(old) :]])
         added[:, column] = renumbered[second.choices[:, column]]
-    return _with_table(OptionTable.stack(options), np.concatenate([first.choices, added]))
+    return with_table(OptionTable.stack(options), np.concatenate([first.choices, added]))
 
 
-def _with_table(table: OptionTable, choices: AnyArray) -> Configs:
-    # Signed, so that a mutation such as `choice - 1` cannot wrap round to a large index.
-    dtype = np.min_scalar_type(-int(table.counts.max(initial=1)) - 1)
-    return Configs(table, frozen(choices.astype(dtype, order="C")))
+def with_table(table: OptionTable, choices: AnyArray) -> Configs:
+    """Takes `choices` over, without a check or a copy."""
+    return Configs(table, frozen(np.ascontiguousarray(choices, choice_type(table.counts))))
 
 
-def _layout_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:
-    return integers(name, rows, (*leading, LAYOUT_SLOTS), -1, LARGEST_AXIS, np.int8)
+def rows_per_block(columns: int) -> int:
+    """Few enough configs for their layouts to stay in the processor's cache."""
+    return max(1, 2**13 // max(columns, 1))
 
 
-def _tile_rows(name: str, rows: ArrayLike, leading: Shape) -> AnyArray:
+def layout_rows(name: str, block: AnyArray, origin: tuple[int, ...] | int = 0) -> AnyArray:
+    """The checked axes of a block that starts at `origin` in the array called `name`."""
+    return integers(name, block, block.shape, -1, LARGEST_AXIS, np.int8, origin)
+
+
+def _tile_rows(name: str, rows: ArrayLike) -> AnyArray:
     # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
-    return floats(name, rows, (*leading, TILE_FEATURES)) + np.float32(0)
+    return floats(name, rows, ("configs", TILE_FEATURES)) + np.float32(0)
 
 
-def _tabulate(rows: AnyArray) -> Configs:
-    """Finds the options in `[configs, columns, width]` rows."""
-    options, choices = [], np.empty(rows.shape[1::-1], np.int32)
-    for column in range(rows.shape[1]):
-        column_rows = np.ascontiguousarray(rows[:, column])
-        _, first, choices[column] = np.unique(
-            _sort_keys(column_rows), return_index=True, return_inverse=True
-        )
-        options.append(column_rows[first])
-    return _with_table(OptionTable.stack(options), choices.T)
+def _from_tiles(rows: AnyArray) -> Configs:
+    distinct, choices = _numbered(first_equal_rows(rows))
+    return with_table(OptionTable.stack([rows[distinct]]), choices[:, None])
 
 
-def _sort_keys(rows: AnyArray) -> AnyArray:
-    # Integers sort far faster than bytes, and 18 digits of base 11 fit in one.
-    if rows.dtype == np.int8 and rows.max(initial=0) < 10:
-        return (rows + 1) @ 11 ** np.arange(LAYOUT_SLOTS - 1, -1, -1)
-    return row_keys(rows)
+def _from_layouts(name: str, layouts: AnyArray) -> Configs:
+    step = rows_per_block(layouts.shape[1])
+    blocks = (
+        layout_rows(name, layouts[first : first + step], (first, 0, 0))
+        for first in range(0, len(layouts), step)
+    )
+    return with_table(*tabulate_rows(blocks, *layouts.shape[:2]))
+
+
+def _numbered(firsts: AnyArray) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows that are the first of their kind, and each row's position among those."""
+    is_first = firsts == np.arange(len(firsts))
+    return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,12 @@ def convert(
 
 
 def npz_bytes(record: Record, *, extras: bool = True) -> bytes:
+    stream = io.BytesIO()
+    np.savez_compressed(stream, allow_pickle=False, **record_arrays(record, extras=extras))
+    return stream.getvalue()
+
+
+def record_arrays(record: Record, *, extras: bool = True) -> dict[str, Any]:
     """The official keys in the real files' types, and with `extras` all else that is known."""
     graph, count = record.graph, len(record.configs)
     arrays: dict[str, AnyArray] = {
@@ -59,9 +66,7 @@ def npz_bytes(record: Record, *, extras: bool = True) -> bytes:
         added["config_runtime_noise"] = record.noise
     if extras and added:
         arrays |= added | {"format_version": np.array(FORMAT_VERSION)}
-    stream = io.BytesIO()
-    np.savez_compressed(stream, allow_pickle=False, **arrays)
-    return stream.getvalue()
+    return arrays
 
 
 def _times(times: AnyArray | None, default: AnyArray) -> AnyArray:

@@ -22,7 +22,7 @@ WIDTHS = {
 }
 
 
-class _ReadOnly(Mapping[str, AnyArray]):
+class ReadOnlyArrays(Mapping[str, AnyArray]):
     """Unlike a `MappingProxyType`, this can be copied, and sent to a worker process."""
 
     def __init__(self, arrays: dict[str, AnyArray]) -> None:
@@ -50,4 +50,4 @@ def checked_extras(extras: Mapping[str, ArrayLike], nodes: int) -> Mapping[str, 
             checked[name] = integers(name, value, (nodes, WIDTHS[name]), -1, LARGEST_AXIS, np.int8)
         else:
             raise InputError(f"{name} is not an array of a record. Check its spelling.")
-    return _ReadOnly({name: frozen(array) for name, array in checked.items()})
+    return ReadOnlyArrays({name: frozen(array) for name, array in checked.items()})

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpugraphs.data.arrays import AnyArray, floats, frozen, integers
+from tpugraphs.data.arrays import AnyArray, floats, frozen, integers, numbers
 from tpugraphs.data.extras import checked_extras
+from tpugraphs.data.limits import check_size
 from tpugraphs.data.opcodes import OPCODES
 from tpugraphs.data.schema import NODE_FEATURES, Kind
 from tpugraphs.errors import InputError
@@ -47,6 +48,7 @@ class Graph:
         **extras: ArrayLike,
     ) -> Self:
         """Checks and copies the arrays."""
+        check_size("node_feat", numbers("node_feat", node_feat, ("nodes", NODE_FEATURES)).shape)
         features = floats("node_feat", node_feat, ("nodes", NODE_FEATURES))
         nodes = len(features)
         if nodes == 0:
@@ -54,6 +56,7 @@ class Graph:
         opcodes = integers("node_opcode", node_opcode, (nodes,), 0, len(OPCODES) - 1, np.uint8)
         if np.size(edge_index) == 0:
             edge_index = np.zeros((0, 2), np.int64)
+        check_size("edge_index", numbers("edge_index", edge_index, ("edges", 2)).shape)
         edges = integers("edge_index", edge_index, ("edges", 2), 0, nodes - 1)
 
         configurable = splits = None

@@ -1,15 +1,41 @@
-"""What a record is called, and which program it comes from."""
+"""What a record is called, and where it stands in the dataset."""
 
-import os
 import re
 from pathlib import Path
 
 from tpugraphs.data.record import Record
+from tpugraphs.errors import InputError
+from tpugraphs.files import absolute
 
-_COLLECTION = "tile:xla|layout:(?:xla|nlp):(?:default|random)"
-_SPLITS = ("train", "valid", "test")
-_IN_FOLDERS = re.compile(f":({_COLLECTION})(?::(?:{'|'.join(_SPLITS)}))?$")
-_IN_ID = re.compile(f"^(?:{_COLLECTION}):")
+COLLECTIONS = (
+    "layout:nlp:default",
+    "layout:nlp:random",
+    "layout:xla:default",
+    "layout:xla:random",
+    "tile:xla",
+)
+SPLITS = ("train", "valid", "test")
+
+_IN_FOLDERS = re.compile(f":({'|'.join(COLLECTIONS)})(?::(?:{'|'.join(SPLITS)}))?$")
+_IN_ID = re.compile(f"^({'|'.join(COLLECTIONS)}):")
+
+
+def collection_at(path: Path) -> str | None:
+    """The collection that a file's folders name."""
+    found = _IN_FOLDERS.search(":".join(absolute(path).parts[:-1]))
+    return found and found[1]
+
+
+def collections_named(name: str) -> list[str]:
+    """One collection, or all that begin so.
+
+    >>> collections_named("layout/xla")
+    ['layout:xla:default', 'layout:xla:random']
+    """
+    start = name.lower().replace("/", ":").strip(":") + ":"
+    if matches := [each for each in COLLECTIONS if f"{each}:".startswith(start)]:
+        return matches
+    raise InputError(f"{name}: no such collection. Give one of: {', '.join(COLLECTIONS)}.")
 
 
 def record_id(path: Path) -> str:
@@ -20,23 +46,30 @@ def record_id(path: Path) -> str:
     >>> record_id(Path("/data/resnet50.npz"))
     'resnet50'
     """
-    # Links are not followed: the user's own folder names count, not a download cache's.
-    folders = Path(os.path.normpath(path.absolute())).parent.parts
-    collection = _IN_FOLDERS.search(":".join(folders))
-    return f"{collection[1]}:{path.stem}" if collection else path.stem
+    collection = collection_at(path)
+    return f"{collection}:{path.stem}" if collection else path.stem
+
+
+def collection_of(record: Record) -> str | None:
+    found = _IN_ID.match(record.id)
+    return found and found[1]
+
+
+def stem_of(record: Record) -> str:
+    return _IN_ID.sub("", record.id)
 
 
 def program_of(record: Record) -> str:
     """The stem, which collections share; for a tile kernel, up to its last underscore."""
-    stem = _IN_ID.sub("", record.id)
+    stem = stem_of(record)
     return (stem.rpartition("_")[0] or stem) if record.kind == "tile" else stem
 
 
 def relative_path(record: Record) -> Path:
     """Where an `.npz` of the record belongs, so that it keeps its id and its split."""
-    stem = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", _IN_ID.sub("", record.id))
-    collection = _IN_ID.match(record.id)
-    folders = collection[0].split(":") if collection else []
-    if folders and record.path and record.path.parent.name in _SPLITS:
+    stem = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", stem_of(record))
+    collection = collection_of(record)
+    folders = collection.split(":") if collection else []
+    if folders and record.path and record.path.parent.name in SPLITS:
         folders.append(record.path.parent.name)
     return Path(*folders, f"{stem}.npz")

@@ -1,17 +1,18 @@
-"""Finding files and reading them as records."""
+"""Reading paths and programs as records."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import groupby
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
-from tpugraphs.data.formats import SUFFIXES, records_in
+from tpugraphs.data.finding import Found, default_root, existing, find_files
+from tpugraphs.data.formats import records_in
 from tpugraphs.data.hlo.reading import Pending, program_records, text_records
 from tpugraphs.data.record import Record
-from tpugraphs.errors import InputError, concerning
+from tpugraphs.errors import InputError, concerning, warn
 from tpugraphs.files import StrPath
 
 RecordsLike = Record | StrPath | Iterable[Record | StrPath]
@@ -26,7 +27,7 @@ def load(source: StrPath | Any) -> Record:
             configs of its own, so it is given a fixed sample of its legal layouts.
     """
     if _is_path(source):
-        path = _existing(source)
+        path = existing(source)
         if path.is_dir():
             raise InputError(f"{path}: is a folder. Name one file in it, or use load_all.")
         with _reading(path):
@@ -34,54 +35,44 @@ def load(source: StrPath | Any) -> Record:
     return _only(text_records(source, None) if isinstance(source, str) else program_records(source))
 
 
-def load_all(*paths: StrPath | Iterable[StrPath]) -> Sequence[Record]:
-    """The records in these files and folders, each read when it is asked for.
+def load_all(
+    *paths: StrPath | Iterable[StrPath], collection: str | None = None, split: str | None = None
+) -> "LazyRecords":
+    """A sequence of the records in these files and folders, each read when it is asked for.
 
     Folders are searched at every depth, in the order of their names. A file that is reached twice
     counts once. A `.pb` file may hold many kernels.
+
+    Args:
+        paths: by default, the folder that `TPUGRAPHS_DATA` names.
+        collection: keeps one, such as "layout:xla:default", or several, such as "layout:xla".
+        split: keeps "train", "valid" or "test".
     """
     given = [
-        _existing(path)
-        for group in paths
+        existing(path)
+        for group in paths or [default_root()]
         for path in ([group] if isinstance(group, str | os.PathLike) else group)
     ]
-    files: dict[Path, Path] = {}
-    for path in given:
-        for file in _files_in(path) if path.is_dir() else [path]:
-            files.setdefault(file.resolve(), file)
-    places = [(file, index) for file in files.values() for index in range(_count(file))]
-    return LazyRecords(places, ", ".join(map(str, given)))
+    found = [
+        file._replace(number=number)
+        for file in find_files(given, collection, split)
+        for number in range(_count(file.path))
+    ]
+    return LazyRecords(found, ", ".join(map(str, given)))
 
 
-def each_record(records: RecordsLike) -> Iterator[Record]:
-    """One record or many, with any paths and programs among them read in turn."""
-    many = isinstance(records, Iterable) and not isinstance(records, str | bytes)
-    items: Any = records if many else [records]
-    for item in items:
-        if isinstance(item, Record):
-            yield item
-        else:
-            yield from load_all(item) if _is_path(item) else [load(item)]
-
-
-def origin_of(records: RecordsLike) -> str:
-    """What a message calls these records."""
-    if isinstance(records, LazyRecords):
-        return records.origin
-    if isinstance(records, Record):
-        return records.id
-    return str(records) if _is_path(records) else "the given records"
-
-
+@dataclass(frozen=True, repr=False)
 class LazyRecords(Sequence[Record]):
-    """Holds paths only, so that a whole collection can be walked in the memory of one file."""
+    """Holds where records are, so that a collection can be walked in the memory of one file.
 
-    def __init__(self, places: list[tuple[Path, int]], origin: str) -> None:
-        self._places = places
-        self.origin = origin
+    An item may also be a record itself, for those that came from no file.
+    """
+
+    _items: Sequence[Found | Record]
+    _origin: str  # What a message calls these records.
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._items)
 
     @overload
     def __getitem__(self, index: int) -> Record: ...
@@ -89,18 +80,68 @@ class LazyRecords(Sequence[Record]):
     def __getitem__(self, index: slice) -> "LazyRecords": ...
     def __getitem__(self, index: int | slice) -> "Record | LazyRecords":
         if isinstance(index, slice):
-            return LazyRecords(self._places[index], self.origin)
-        return next(iter(LazyRecords([self._places[index]], self.origin)))
+            return replace(self, _items=self._items[index])
+        return _Reader()(self._items[index])
 
     def __iter__(self) -> Iterator[Record]:
-        for path, places in groupby(self._places, key=lambda place: place[0]):
-            with _reading(path):
-                pending = records_in(path)
-                for _, index in places:
-                    yield replace(pending[index](), path=path)
+        return map(_Reader(), self._items)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} records in {self.origin}>"
+        return f"<{len(self)} records in {self._origin}>"
+
+
+def as_lazy(records: RecordsLike) -> LazyRecords:
+    """One record or many, among which there may be paths and programs."""
+    if isinstance(records, LazyRecords):
+        return records
+    if _is_path(records):
+        return load_all(records)  # type: ignore[arg-type]
+    items: list[Found | Record] = []
+    many = isinstance(records, Iterable) and not isinstance(records, str | bytes)
+    given: Any = records if many else [records]
+    for item in given:
+        if _is_path(item):
+            items += load_all(item)._items
+        else:
+            items.append(item if isinstance(item, Record) else load(item))
+    return LazyRecords(items, records.id if isinstance(records, Record) else "the given records")
+
+
+def each_record(records: LazyRecords, *, skip_bad: bool) -> Iterator[tuple[Record, Pending]]:
+    """Each record, with a way to read it again. `skip_bad` turns a bad file into a warning."""
+    read = _Reader()
+    for index, item in enumerate(records._items):
+        try:
+            record = read(item)
+        except InputError as error:
+            if skip_bad:
+                warn(f"Skipped {error}")
+                continue
+            advice = " To go on without it, use --skip-bad (in Python, skip_bad=True)."
+            raise InputError(f"{error}{advice * (len(records) > 1)}") from error.__cause__
+        yield record, partial(records.__getitem__, index)
+
+
+def keeping(records: LazyRecords, wanted: Callable[[Found], bool], others: bool) -> LazyRecords:
+    """The files that are `wanted`, and with `others` the records that came from no file."""
+    items = [i for i in records._items if (wanted(i) if isinstance(i, Found) else others)]
+    return replace(records, _items=items)
+
+
+class _Reader:
+    """Parses a file of many kernels once, if they are asked for one after another."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._pending: list[Pending] = []
+
+    def __call__(self, item: Found | Record) -> Record:
+        if isinstance(item, Record):
+            return item
+        with _reading(item.path):
+            if item.path != self._path:
+                self._pending, self._path = records_in(item.path), item.path
+            return replace(self._pending[item.number](), path=item.path)
 
 
 def _is_path(source: object) -> bool:
@@ -118,8 +159,10 @@ def _only(records: list[Pending]) -> Record:
 def _count(path: Path) -> int:
     if path.suffix.lower() in (".npz", ".hlo", ".txt"):
         return 1
-    with _reading(path):
+    try:
         return len(records_in(path))
+    except (InputError, OSError):
+        return 1  # Its fault shows when it is read.
 
 
 @contextmanager
@@ -129,31 +172,3 @@ def _reading(path: Path) -> Iterator[None]:
             yield
         except OSError as error:
             raise InputError(f"cannot be read ({error.strerror}).") from error
-
-
-def _existing(path: StrPath) -> Path:
-    path = Path(path).expanduser()
-    if not os.path.exists(path):  # noqa: PTH110 - `Path.exists` raises for a name that is too long.
-        raise InputError(f"{path}: no such file or folder. Check the path.")
-    return path
-
-
-def _files_in(folder: Path) -> list[Path]:
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not path.is_dir()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    if not files:
-        raise InputError(
-            f"{folder}: holds no .npz file, nor any .pb or .hlo. Give a folder of records."
-        )
-    # The dataset's `pb/` mirrors its `npz/`, and a converted file may lie beside its source.
-    converted = {_twin_key(path) for path in files if path.suffix.lower() == ".npz"}
-    return [p for p in files if p.suffix.lower() == ".npz" or _twin_key(p) not in converted]
-
-
-def _twin_key(path: Path) -> tuple[str, ...]:
-    return (*("npz" if part == "pb" else part for part in path.parent.parts), path.stem)

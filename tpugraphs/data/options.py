@@ -8,8 +8,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tpugraphs.data.arrays import AnyArray, frozen, row_keys, starts_of
+from tpugraphs.data.arrays import AnyArray, first_equal_rows, frozen, row_keys, starts_of
 from tpugraphs.data.schema import LAYOUT_SLOTS
+
+
+def choice_type(counts: AnyArray) -> np.dtype[np.signedinteger]:
+    """Signed, so that a mutation such as `choice - 1` cannot wrap round to a large index."""
+    return np.min_scalar_type(-int(counts.max(initial=1)) - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +45,7 @@ class OptionTable:
     @cached_property
     def first_equal(self) -> NDArray[np.int64]:
         """`[options]`: the first row of the same column with the same content."""
-        return self.find(self)
+        return first_equal_rows(self._keys[:, None]).astype(np.int64)
 
     def find(self, other: "OptionTable") -> NDArray[np.int64]:
         """For each of `other`'s rows, the first row here of that column and content, or -1."""

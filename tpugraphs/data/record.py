@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpugraphs.data.arrays import frozen, integers, numbers
-from tpugraphs.data.configs import Configs, ConfigsLike, concatenate, configs_for
+from tpugraphs.data.configs import Configs, ConfigsLike, concatenate, configs_for, option_table
 from tpugraphs.data.graph import Graph
+from tpugraphs.data.ranks import check_layouts
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError
 
@@ -68,11 +69,7 @@ class Record:
         `config_feat`. Runtimes that are absent or all zero make the record unlabelled. The other
         keys are those that `convert` and `collect` add.
         """
-        if (version := integers("format_version", format_version, (), 1, 2**31)) > FORMAT_VERSION:
-            raise InputError(
-                f"has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade tpugraphs."
-            )
+        require_readable_version(format_version)
         if config_feat is None and node_config_feat is not None and node_config_ids is not None:
             name, features = "node_config_feat", node_config_feat
         elif config_feat is not None and node_config_feat is None and node_config_ids is None:
@@ -91,8 +88,9 @@ class Record:
             **extras,
         )
         configs = configs_for(graph, features, name)
+        check_layouts(graph, option_table(configs), name)
         runtimes = normalizers = None
-        if config_runtime is not None:
+        if config_runtime is not None and np.size(config_runtime):
             runtimes = _if_any(_times("config_runtime", config_runtime, len(configs)))
         if runtimes is not None and config_runtime_normalizers is not None:
             normalizers = _if_any(
@@ -146,6 +144,14 @@ class Record:
         return f"Record({self.id!r}, {self.graph!r}, {len(self.configs)} configs, {labels})"
 
 
+def require_readable_version(format_version: ArrayLike) -> None:
+    if (version := integers("format_version", format_version, (), 1, 2**31)) > FORMAT_VERSION:
+        raise InputError(
+            f"has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade tpugraphs."
+        )
+
+
 def name_of(record: Record) -> str:
     """What a message calls the record: its file if it has one."""
     return str(record.path or record.id)
@@ -156,7 +162,7 @@ def _times(name: str, value: ArrayLike, count: int) -> Times:
     if (bad := (times < 0) | np.isinf(times)).any():
         raise InputError(
             f"{name} has {times[bad.argmax()]:g} at [{bad.argmax()}], but a time is positive and "
-            "finite. Mark a failed run with NaN."
+            "finite. Write 0 for a failed run."
         )
     times[times == 0] = np.nan
     return frozen(times)

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpugraphs.data.ids import program_of
-from tpugraphs.data.record import Record
 from tpugraphs.errors import InputError, first_few
 from tpugraphs.evaluation.finished_runs import FinishedRuns
-from tpugraphs.evaluation.report import as_json, evaluate, metric_columns
+from tpugraphs.evaluation.report import as_json, metric_columns, metrics_row
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.loop import fit
 from tpugraphs.training.recipe import Recipe
+from tpugraphs.training.survey import Surveyed
 
 _log = logging.getLogger(__name__)
 
 
 def cross_validate(
-    records: Sequence[Record],
+    records: Sequence[Surveyed],
     recipe: Recipe,
     *,
     seeds: Sequence[int],
@@ -38,7 +37,7 @@ def cross_validate(
         only: run just the folds that hold these programs.
         out: a folder in which finished runs are kept, and found by a later call.
     """
-    programs = [program_of(record) for record in records]
+    programs = [record.program for record in records]
     groups = split_programs(programs, folds)
     if unknown := sorted(set(only) - set(programs)):
         raise InputError(
@@ -66,7 +65,7 @@ def cross_validate(
             )
             if table is None:
                 model = fit(training, [], recipe, seed, None, MetricsLog(None), progress=True)
-                table = evaluate(model, left_out)
+                table = pd.DataFrame([metrics_row(model, record.read()) for record in left_out])
                 finished.write(fold, seed, table)
             tables.append(table.assign(fold=fold, seed=seed))
     return pd.concat(tables).rename_axis("place").reset_index()

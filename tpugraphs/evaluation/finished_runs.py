@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from tpugraphs.data.configs import option_table
-from tpugraphs.data.record import Record
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder, write_atomically
 from tpugraphs.training.recipe import Recipe
+from tpugraphs.training.survey import Surveyed
 
 FORMAT_VERSION = 1
 
@@ -23,7 +23,7 @@ class FinishedRuns:
     def __init__(
         self,
         folder: Path | None,
-        records: Sequence[Record],
+        records: Sequence[Surveyed],
         recipe: Recipe,
         folds: list[list[str]],
     ) -> None:
@@ -46,7 +46,8 @@ class FinishedRuns:
         if not path.exists():
             _write(path, "settings", asked)
         begun = _read(path, "settings", dict)
-        if changed := [key for key in asked if begun.get(key) != asked[key]]:
+        # A setting that did not exist when the folder was begun cannot have changed.
+        if changed := [key for key in asked if begun.get(key, asked[key]) != asked[key]]:
             raise InputError(
                 f"{folder}: holds a cross-validation with different {', '.join(changed)}. "
                 "Repeat the original command to resume it, or choose another folder."
@@ -81,9 +82,9 @@ def _read(path: Path, key: str, kind: type) -> Any:
     raise InputError(f"{path}: is damaged. Delete it, and it will be made again.")
 
 
-def _fingerprint(records: Sequence[Record]) -> str:
+def _fingerprint(records: Sequence[Surveyed]) -> str:
     digest = hashlib.sha256()
-    for record in records:
+    for record in (surveyed.read() for surveyed in records):
         graph, configs = record.graph, record.configs
         digest.update(record.id.encode(errors="backslashreplace"))
         for array in (

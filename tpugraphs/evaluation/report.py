@@ -1,5 +1,7 @@
 """A model's metrics on labelled records."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,38 +9,62 @@ import pandas as pd
 
 from tpugraphs import metrics
 from tpugraphs.cost_model import CostModel, require_same_kind
-from tpugraphs.data.ids import program_of
-from tpugraphs.data.loading import RecordsLike, each_record, origin_of
+from tpugraphs.data.ids import collection_of, program_of
+from tpugraphs.data.loading import RecordsLike, as_lazy, each_record
 from tpugraphs.data.record import Record, name_of
+from tpugraphs.data.selection import evaluation_split, of_kind
 from tpugraphs.errors import InputError, concerning, first_few, warn
+from tpugraphs.evaluation.indices import Indices
+from tpugraphs.files import StrPath
 from tpugraphs.progress import tracked
 
 _TOP_KS = {"layout": (1, 10, 100), "tile": (1, 5, 10)}
 _SLOWDOWN = "slowdown_"
 
 
-def evaluate(model: CostModel, records: RecordsLike, *, progress: bool = False) -> pd.DataFrame:
+def evaluate(
+    model: CostModel,
+    records: RecordsLike,
+    *,
+    indices: StrPath | Sequence[StrPath] | None = None,
+    skip_bad: bool = False,
+    progress: bool = False,
+) -> pd.DataFrame:
     """A row per labelled graph. Unlabelled ones are left out, with a warning.
 
-    The columns are `id`, `program`, `configs` (those with a runtime), `kendall_tau`, `opa`, and
-    `slowdown_K` for K of 1, 10 and 100 (layout) or 1, 5 and 10 (tile). Tau and OPA are NaN where
-    all runtimes are equal, so `.mean()` leaves such graphs out.
+    The columns are `id`, `collection`, `program`, `configs` (those with a runtime), `kendall_tau`,
+    `opa`, and `slowdown_K` for K of 1, 10 and 100 (layout) or 1, 5 and 10 (tile). Tau and OPA are
+    NaN where all runtimes are equal, so `.mean()` leaves such graphs out.
+
+    Args:
+        records: records, files or folders. Of a folder with several splits, `valid/` is taken.
+        indices: the paper's `eval_indices` files, or their folder. Only listed configs are scored.
+        skip_bad: whether to go on, with a warning, without files that cannot be read.
+        progress: whether to show a bar in terminals and notebooks.
     """
-    rows, unlabelled = [], []
-    for record in tracked(each_record(records), "Evaluating", progress):
-        with concerning(name_of(record)):
-            require_same_kind(model, record.graph)
-        if record.targets is None or np.isnan(record.targets).all():
-            unlabelled.append(f"{name_of(record)} has no runtimes")
+    listed = None
+    if indices is not None:
+        listed = Indices([indices] if isinstance(indices, str | os.PathLike) else indices)
+    chosen = evaluation_split(of_kind(as_lazy(records), model.kind))
+    rows, skipped = [], []
+    walk = each_record(chosen, skip_bad=skip_bad)
+    for whole, _ in tracked(walk, "Evaluating", progress, len(chosen)):
+        with concerning(name_of(whole)):
+            require_same_kind(model, whole.graph)
+        record = listed.select(whole) if listed else whole
+        if record is None:
+            skipped.append(f"{name_of(whole)} is not in the indices")
+        elif record.targets is None or np.isnan(record.targets).all():
+            skipped.append(f"{name_of(record)} has no runtimes")
         else:
-            rows.append(_row(model, record))
+            rows.append(metrics_row(model, record))
     if not rows:
         raise InputError(
-            f"{origin_of(records)}: no labelled graph to evaluate on ({first_few(unlabelled)}). "
+            f"{chosen._origin}: no labelled graph to evaluate on ({first_few(skipped)}). "
             "Give records with measured runtimes; unlabelled ones can only be ranked."
         )
-    if unlabelled:
-        warn(f"Left out: {first_few(unlabelled)}.")
+    if skipped:
+        warn(f"Left out: {first_few(skipped)}.")
     return pd.DataFrame(rows)
 
 
@@ -58,10 +84,11 @@ def as_json(row: "pd.Series[Any]") -> dict[str, Any]:
     return fields
 
 
-def _row(model: CostModel, record: Record) -> dict[str, Any]:
+def metrics_row(model: CostModel, record: Record) -> dict[str, Any]:
     scores, targets = model.predict(record.graph, record.configs), np.asarray(record.targets)
     return {
         "id": record.id,
+        "collection": collection_of(record),
         "program": program_of(record),
         "configs": int(np.isfinite(targets).sum()),
         "kendall_tau": metrics.kendall_tau(scores, targets),

@@ -7,6 +7,7 @@ from tpugraphs.data import schema
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.opcodes import OPCODE_IDS
+from tpugraphs.data.ranks import ranks_of, used_slots
 
 _NAME_AN_AXIS = [
     OPCODE_IDS[name]
@@ -48,28 +49,15 @@ def with_padded_axes(
 
 def _inferred_counts(graph: Graph, nodes: NDArray[np.int64]) -> AnyArray:
     features, opcodes = graph.node_feat[nodes], graph.node_opcode[nodes]
-    all_ranks = _ranks(graph.node_feat)
-    ranks = all_ranks[nodes]
+    ranks, operand_ranks = ranks_of(graph, nodes)
 
     # Above rank 1, a layout of zeros is no permutation: the tensor has no layout yet.
     layouts = np.where(features[:, schema.LAYOUT].any(axis=1) | (ranks == 1), ranks, 0)
 
-    operand_ranks = np.zeros_like(all_ranks)
-    np.maximum.at(operand_ranks, graph.edge_index[:, 0], all_ranks[graph.edge_index[:, 1]])
     by_opcode = np.select(
         [opcodes == OPCODE_IDS["transpose"], opcodes == OPCODE_IDS["broadcast"]],
-        [ranks, operand_ranks[nodes]],
+        [ranks, operand_ranks],
         default=np.isin(opcodes, _NAME_AN_AXIS),
     )
-    dimensions = np.maximum(by_opcode, _used_slots(features[:, schema.DIMENSIONS]))
+    dimensions = np.maximum(by_opcode, used_slots(features[:, schema.DIMENSIONS]))
     return np.stack([layouts, dimensions, ranks - 2, ranks - 2], axis=1)
-
-
-def _ranks(features: AnyArray) -> AnyArray:
-    """Up to 6. The layout gives away trailing axes of size zero, which look like padding."""
-    last_axis = features[:, schema.LAYOUT].max(axis=1).clip(0, schema.AXIS_SLOTS - 1).astype(int)
-    return np.maximum(_used_slots(features[:, schema.SHAPE]), last_axis + (last_axis > 0))
-
-
-def _used_slots(lists: AnyArray) -> AnyArray:
-    return ((lists != 0) * np.arange(1, lists.shape[1] + 1)).max(axis=1)

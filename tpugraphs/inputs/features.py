@@ -79,7 +79,8 @@ def value_statistics(graphs: Iterable[NodeFeatures]) -> tuple[AnyArray, AnyArray
         (nodes.values.mean(axis=0, dtype=float), np.square(nodes.values, dtype=float).mean(axis=0))
         for nodes in graphs
     ]
-    mean, square = np.nanmean(moments, axis=0)
+    known = ~np.isnan(moments)
+    mean, square = np.nansum(moments, axis=0) / np.maximum(known.sum(axis=0), 1)
     spread = np.sqrt(np.maximum(square - mean**2, 1))
     return mean.astype(np.float32), spread.astype(np.float32)
 

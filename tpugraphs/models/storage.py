@@ -46,14 +46,13 @@ class _Stored(Description):
     weights: Annotated[str, StringConstraints(pattern=r"^weights-[0-9a-f]{16}\.safetensors$")]
 
 
-def claim_folder(folder: Path, *, overwrite: bool) -> None:
-    """Makes sure that a model can be written there, and that none would be lost unasked."""
+def require_unclaimed(folder: Path, *, overwrite: bool) -> None:
+    """Makes sure that no model there would be lost unasked."""
     if (folder / _DESCRIPTION).exists() and not overwrite:
         raise InputError(
             f"{folder}: already holds a model. Choose another folder, or replace it with "
             "--overwrite (in Python, overwrite=True)."
         )
-    make_folder(folder)
 
 
 def write_model(
@@ -66,7 +65,8 @@ def write_model(
 
     # Saving a model where it already is loses nothing.
     unchanged = (folder / _DESCRIPTION).is_file() and (folder / _DESCRIPTION).read_bytes() == text
-    claim_folder(folder, overwrite=overwrite or unchanged)
+    require_unclaimed(folder, overwrite=overwrite or unchanged)
+    make_folder(folder)
     try:
         replaced = _read_description(folder / _DESCRIPTION).weights
     except (InputError, OSError):

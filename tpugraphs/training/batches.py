@@ -6,13 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.configs import Configs
 from tpugraphs.inputs.features import option_shares
 from tpugraphs.inputs.padding import bucket_sizes, pad_plan, pad_rows
 from tpugraphs.inputs.plan import Plan, build_plan, join_plans, readout
-from tpugraphs.inputs.prepared import prepare
-from tpugraphs.inputs.states import StateFinder, shared_states
-from tpugraphs.training.examples import Example, sample
+from tpugraphs.inputs.prepared import PreparedGraph, prepare
+from tpugraphs.inputs.states import StateFinder, States, shared_states
+from tpugraphs.training.examples import Example, Pools
 from tpugraphs.training.recipe import Recipe
+
+
+_SHORTEST_LIST = 8
 
 
 class Batch(NamedTuple):
@@ -26,19 +30,19 @@ class Batch(NamedTuple):
     where: AnyArray  # [graphs, configs]: False for padding
 
 
-def draw_lists(examples: Sequence[Example], recipe: Recipe, seed: int, step: int) -> list[Example]:
+def draw_lists(pools: Pools, recipe: Recipe, seed: int, step: int) -> list[Example]:
     """The lists of one step. Each graph comes once an epoch; nothing depends on earlier steps."""
     settings = recipe.training
     epochs, places = np.divmod(
-        step * settings.graphs_per_step + np.arange(settings.graphs_per_step), len(examples)
+        step * settings.graphs_per_step + np.arange(settings.graphs_per_step), len(pools)
     )
     orders = {
-        epoch: np.random.default_rng([seed, 0, epoch]).permutation(len(examples))
+        epoch: np.random.default_rng([seed, 0, epoch]).permutation(len(pools))
         for epoch in set(epochs)
     }
     rng = np.random.default_rng([seed, 1, step])
     return [
-        sample(examples[orders[epoch][place]], settings.configs_per_graph, rng)
+        pools[orders[epoch][place]].sample(settings.configs_per_graph, rng)
         for epoch, place in zip(epochs, places, strict=True)
     ]
 
@@ -51,8 +55,9 @@ def build_batch(
     ranks, log_ratios = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
     where = np.zeros(shape, bool)
     plans, readouts, first_state = [], [], 0
-    for row, (_, graph, configs, targets) in enumerate(lists):
-        states = find_states(prepare(graph, recipe.inputs), configs, recipe.model.layers)
+    for row, (_, graph, configs, all_targets) in enumerate(lists):
+        states = _bounded_states(prepare(graph, recipe.inputs), configs, recipe, find_states)
+        configs, targets = states.configs, all_targets[: len(states.configs)]
         plans.append(build_plan(states, option_shares(configs)))
         readouts.append(pad_rows(readout(states).T, shape[1]).T + first_state)
         first_state += len(plans[-1].layers[-1].nodes)
@@ -73,3 +78,16 @@ def build_batch(
         log_ratios,
         where,
     )
+
+
+def _bounded_states(
+    graph: PreparedGraph, configs: Configs, recipe: Recipe, find_states: StateFinder
+) -> States:
+    """A step's memory follows its states, so a list that shares too little is shortened."""
+    limit = recipe.training.states_per_graph
+    while True:
+        states = find_states(graph, configs, recipe.model.layers)
+        count = int(states.counts[-1].sum())
+        if count <= limit or len(configs) <= _SHORTEST_LIST:
+            return states
+        configs = configs[: max(int(len(configs) * min(limit / count, 0.8)), _SHORTEST_LIST)]

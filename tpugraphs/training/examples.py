@@ -1,15 +1,19 @@
-"""Records as training sees them: distinct, measured configs."""
+"""Records as training sees them: distinct, measured configs, with few graphs in memory at once."""
 
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, merge_repeats
+from tpugraphs.data.configs import Configs, first_occurrences, option_table
 from tpugraphs.data.graph import Graph
-from tpugraphs.data.loading import RecordsLike, each_record, origin_of
-from tpugraphs.data.record import Record, name_of
-from tpugraphs.errors import InputError, first_few, warn
+from tpugraphs.data.hlo.reading import Pending
+from tpugraphs.data.record import Record
+
+_BYTES_HELD = 256 << 20
 
 
 class Example(NamedTuple):
@@ -19,50 +23,55 @@ class Example(NamedTuple):
     targets: AnyArray  # [configs], in float64
 
 
-def rankable_records(records: RecordsLike, purpose: str) -> list[Record]:
-    """Those with an order to learn, which must all be of one kind. Warns of the others."""
-    kept: list[Record] = []
-    skipped = []
-    for record in each_record(records):
-        if record.targets is None:
-            skipped.append(f"{name_of(record)} has no runtimes")
-        elif len(np.unique(to_example(record).targets)) < 2:
-            skipped.append(f"{name_of(record)} has no two configs with different runtimes")
-        elif kept and record.kind != kept[0].kind:
-            raise InputError(
-                f"{name_of(record)} is a {record.kind} record, but {name_of(kept[0])} is a "
-                f"{kept[0].kind} record. One model ranks one kind: give only those."
-            )
-        else:
-            kept.append(record)
-    if not kept:
-        raise InputError(
-            f"{origin_of(records)}: no labelled graph to {purpose} ({first_few(skipped)}). "
-            "Give records with measured runtimes, such as a train/ folder."
+class Pool:
+    """A record's distinct, measured configs. Noise only slows a run, so the fastest repeat counts.
+
+    They are held as row numbers, so a mapped record's configs are read only when they are drawn.
+    """
+
+    def __init__(self, record: Record) -> None:
+        targets = record.targets
+        assert targets is not None
+        fastest = np.full(len(targets), np.nan)
+        np.fmin.at(fastest, first_occurrences(record.configs), targets)
+        self.record = record
+        self._rows = np.flatnonzero(~np.isnan(fastest))
+        self.targets = fastest[self._rows]
+
+    def sample(self, count: int, rng: np.random.Generator) -> Example:
+        """Up to `count` configs, without repeats."""
+        picked = rng.choice(len(self._rows), min(count, len(self._rows)), replace=False)
+        record = self.record
+        return Example(
+            record.id, record.graph, record.configs[self._rows[picked]], self.targets[picked]
         )
-    if skipped:
-        warn(f"Left out: {first_few(skipped)}.")
-    devices = sorted({record.measured_by or "not stated (the dataset: TPU v3)" for record in kept})
-    if len(devices) > 1:
-        warn(
-            f"The records to {purpose} were measured by different devices: {first_few(devices)}. "
-            "What is fast on one may be slow on another, and the model cannot tell them apart."
-        )
-    return kept
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes, with what is derived from the graph."""
+        configs = self.record.configs
+        stored = configs.choices.nbytes + option_table(configs).rows.nbytes
+        return 2 * self.record.graph.node_feat.nbytes + stored + 40 * len(configs) + 10_000
 
 
-def to_example(record: Record) -> Example:
-    """Merges repeated configs. Noise only ever slows a run, so the fastest repeat counts."""
-    targets = record.targets
-    assert targets is not None
-    measured = ~np.isnan(targets)
-    distinct, inverse = merge_repeats(record.configs[measured])
-    fastest = np.full(len(distinct), np.inf)
-    np.minimum.at(fastest, inverse, targets[measured])
-    return Example(record.id, record.graph, distinct, fastest)
+class Pools:
+    """Reads records as they are needed, and forgets those that were used longest ago."""
 
+    def __init__(self, readers: Sequence[Pending]) -> None:
+        self._readers = readers
+        self._held: OrderedDict[int, Pool] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
-def sample(example: Example, count: int, rng: np.random.Generator) -> Example:
-    """Up to `count` of the example's configs, without repeats."""
-    picked = rng.choice(len(example.configs), min(count, len(example.configs)), replace=False)
-    return example._replace(configs=example.configs[picked], targets=example.targets[picked])
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __getitem__(self, index: int) -> Pool:
+        with self._lock:
+            if index not in self._held:
+                self._held[index] = Pool(self._readers[index]())
+                self._bytes += self._held[index].size
+            self._held.move_to_end(index)
+            while self._bytes > _BYTES_HELD and len(self._held) > 1:
+                self._bytes -= self._held.popitem(last=False)[1].size
+            return self._held[index]

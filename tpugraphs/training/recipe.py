@@ -14,6 +14,7 @@ class TrainingSettings(Settings):
     steps: int = Field(ge=1, lt=2**31)
     graphs_per_step: int = Field(ge=1, le=4096)
     configs_per_graph: int = Field(ge=2, le=8192)
+    states_per_graph: int = Field(ge=1)
     loss: Literal["pairwise_hinge", "pairwise_logistic", "list_mle", "mse"]
     mse_weight: float = Field(ge=0)
     dropout: float = Field(ge=0, lt=1)

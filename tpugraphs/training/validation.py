@@ -1,22 +1,21 @@
 """Judging weights on held-out graphs while they are trained."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from tpugraphs import metrics
 from tpugraphs.cost_model import CostModel
-from tpugraphs.training.examples import Example, sample
+from tpugraphs.training.examples import Pools
 from tpugraphs.training.recipe import ValidationSettings
 
 
 class Validation:
     """Scores the same configs every time, and remembers the best model and its step."""
 
-    def __init__(self, examples: Sequence[Example], settings: ValidationSettings) -> None:
-        rng = np.random.default_rng(0)
-        self._examples = [sample(example, settings.configs_per_graph, rng) for example in examples]
+    def __init__(self, pools: Pools, settings: ValidationSettings) -> None:
+        self._pools = pools
+        self._count = settings.configs_per_graph
         self._metric = settings.metric
         self._least_error = math.inf
         self.best: tuple[CostModel, int] | None = None
@@ -24,7 +23,9 @@ class Validation:
     def check(self, model: CostModel, step: int) -> dict[str, float]:
         """The mean of each metric, or nothing if the model's scores are not finite."""
         taus, slowdowns = [], []
-        for _, graph, configs, targets in self._examples:
+        rng = np.random.default_rng(0)
+        for index in range(len(self._pools)):
+            _, graph, configs, targets = self._pools[index].sample(self._count, rng)
             scores = model.predict(graph, configs)
             if not np.isfinite(scores).all():
                 return {}

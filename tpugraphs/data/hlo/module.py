@@ -10,6 +10,7 @@ from tpugraphs.data.extras import WIDTHS
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.features import ELEMENT_TYPES, extra_features, official_features
 from tpugraphs.data.hlo.messages import text
+from tpugraphs.data.limits import check_size
 from tpugraphs.data.opcodes import OPCODE_IDS
 from tpugraphs.data.schema import NODE_FEATURES
 from tpugraphs.errors import InputError, first_few, warn
@@ -47,6 +48,7 @@ class Module:
     def graph(self, configurable: Sequence[int] | None) -> Graph:
         """A layout graph with these configurable nodes, or for None a tile kernel."""
         count, roots = len(self.instructions), set(self._roots.values())
+        check_size("node_feat", (count,))
         features = np.empty((count, NODE_FEATURES))
         extras = {name: np.empty((count, width), np.int64) for name, width in WIDTHS.items()}
         edges = []

@@ -40,14 +40,24 @@ def protobuf_records(content: bytes, name: str | None) -> list[Pending]:
         if kind:
             return [partial(tuning_record, data, kind, _name(name, data.module))]
 
-    dump = messages.parse("HloProto", content)  # What `--xla_dump_hlo_as_proto` writes.
-    for module in (dump and dump.module, messages.parse("HloModuleProto", content)):
-        if module is not None and holds_instructions(module):
-            return [partial(_program_record, module, _name(name, module))]
+    for module in modules_in(content):
+        return [partial(_program_record, module, _name(name, module))]
     raise InputError(
         "holds no readable HLO module: it is truncated, damaged or of another kind. Give a "
         "TpuGraphs .pb record, an HloModuleProto, HLO text or an .npz file."
     )
+
+
+def modules_in(content: bytes) -> list[Any]:
+    """The modules alone, whatever message holds them."""
+    kernels = messages.parse("TuningData", content)
+    # `--xla_dump_hlo_as_proto` writes an `HloProto`, and a `ModuleTuningData` begins like one.
+    wrapped = [*(kernels.modules if kernels else ()), messages.parse("HloProto", content)]
+    modules = [
+        *(each and each.module for each in wrapped),
+        messages.parse("HloModuleProto", content),
+    ]
+    return [module for module in modules if module is not None and holds_instructions(module)]
 
 
 def text_records(text: str, name: str | None) -> list[Pending]:

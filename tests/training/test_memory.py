@@ -1,0 +1,59 @@
+"""Training holds a bounded set of graphs and plans."""
+
+import gc
+import json
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs.training import examples, prefetch
+
+
+def test_forgotten_graphs_are_freed_and_change_no_weight(tmp_path, monkeypatch):
+    def pool(record, real=examples.Pool):
+        graphs.add(record.graph)
+        most.append(len(graphs))
+        return real(record)
+
+    for seed in range(12):
+        generated.save(tmp_path / f"data/{seed}.npz", generated.layout_arrays(seed))
+    roomy = tg.train(tmp_path / "data", steps=30, overrides=generated.SMALL)
+    graphs, most = weakref.WeakSet(), []
+    monkeypatch.setattr(examples, "Pool", pool)
+    monkeypatch.setattr(examples, "_BYTES_HELD", 1)
+    gc.disable()  # A graph must go when it is dropped, not at some later collection.
+    try:
+        tight = tg.train(tmp_path / "data", steps=30, overrides=generated.SMALL, out=tmp_path / "m")
+    finally:
+        gc.enable()
+    assert len(most) > 30
+    assert max(most) <= 2 + prefetch._MOST_WORKERS
+    np.testing.assert_equal(
+        *({k: np.asarray(v) for k, v in m._weights.items()} for m in (tight, roomy))
+    )
+    lines = (tmp_path / "m/metrics.jsonl").read_text().splitlines()
+    assert 0 < json.loads(lines[-1])["waited_seconds"] < json.loads(lines[-1])["seconds"]
+
+
+def test_batches_are_built_ahead_in_order_but_not_far():
+    def build(index):
+        built.append(index)
+        if index == 1:
+            second.set()
+        if index == 20:
+            raise tg.InputError("gone")
+        return index
+
+    built, second = [], threading.Event()
+    batches = prefetch.prefetched(build, 100)
+    assert next(batches)[0] == 0
+    assert second.wait(10)
+    for expected in range(1, 20):
+        assert next(batches)[0] == expected
+        assert max(built) < expected + prefetch._MOST_WORKERS + 2
+    with pytest.raises(tg.InputError, match="gone"):
+        next(batches)

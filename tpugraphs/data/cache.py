@@ -1,0 +1,151 @@
+"""Records as they are in memory, kept in the user's cache folder and mapped back in.
+
+An entry is the arrays, each on a 64-byte boundary, then a JSON index, its length, and a checksum of
+everything before. It is written under another name and renamed, so that readers, other writers and
+a kill all see a whole entry or none. Anything wrong with an entry only means reading the source.
+"""
+
+import hashlib
+import json
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.configs import Configs, first_occurrences, option_table
+from tpugraphs.data.extras import EXTRAS, ReadOnlyArrays
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.ids import record_id
+from tpugraphs.data.options import OptionTable
+from tpugraphs.data.record import Record
+from tpugraphs.files import cache_folder, write_atomically
+
+# Raise this whenever an entry's layout changes, or what a source is read as.
+VERSION = 1
+
+_FOOTER = struct.Struct("<QI")
+_GRAPH = ("node_feat", "node_opcode", "edge_index", "node_config_ids", "node_splits")
+_TIMES = ("runtimes", "normalizers", "noise")
+# A mapping holds a file open, and a collection has more small files than a process may open.
+_SMALLEST_MAPPED = 4 << 20
+_ABANDONED_SECONDS = 3600
+
+# Training opens a graph again and again. Its checksum is computed only the first time.
+_verified: set[tuple[object, ...]] = set()
+
+
+class Entry:
+    """The cached form of `sources[0]`, which holds only while all `sources` stay as they are."""
+
+    def __init__(self, sources: Sequence[Path]) -> None:
+        self._source = sources[0]
+        name = hashlib.sha256(bytes(self._source.resolve())).hexdigest()[:32]
+        self.path = cache_folder() / f"records-v{VERSION}" / name[:2] / name
+        # Taken before the source is read, so that a change in the meantime spoils the entry.
+        self._stamp = [_stamp(source) for source in sources]
+
+    def read(self) -> Record | None:
+        try:
+            content = self._content()
+            length, _ = _FOOTER.unpack(content[-_FOOTER.size :])
+            index = json.loads(bytes(content[-_FOOTER.size - length : -_FOOTER.size]))
+            if index["stamp"] != self._stamp:
+                return None
+            arrays = {
+                name: np.ndarray(shape, dtype, content, offset)
+                for name, (dtype, shape, offset) in index["arrays"].items()
+            }
+        except (OSError, ValueError, struct.error):
+            return None
+        return _record(record_id(self._source), arrays, index["measured_by"])
+
+    def write(self, record: Record) -> None:
+        with suppress(OSError):  # A full or read-only cache only makes loading slower.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            for draft in self.path.parent.glob("*.partial"):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
+            # Not forced to disk: the checksum catches what a power cut leaves.
+            write_atomically(self.path, _with_footer(self._pieces(record)), durable=False)
+
+    def _content(self) -> memoryview:
+        with self.path.open("rb") as stream:
+            status = os.fstat(stream.fileno())
+            identity, small = (self.path, *_identity(status)), status.st_size < _SMALLEST_MAPPED
+            content = memoryview(
+                stream.read() if small else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            )
+        if small or identity not in _verified:
+            if (
+                zlib_ng.crc32(content[: -_FOOTER.size])
+                != _FOOTER.unpack(content[-_FOOTER.size :])[1]
+            ):
+                raise ValueError("damaged")
+            if not small:
+                _verified.add(identity)
+        return content
+
+    def _pieces(self, record: Record) -> Iterator[Any]:
+        places, offset = {}, 0
+        for name, array in _arrays(record).items():
+            places[name] = array.dtype.str, array.shape, offset
+            padding = -array.nbytes % 64
+            yield from (np.ascontiguousarray(array).reshape(-1), bytes(padding))
+            offset += array.nbytes + padding
+        index = {"stamp": self._stamp, "arrays": places, "measured_by": record.measured_by}
+        yield json.dumps(index).encode()
+
+
+def _with_footer(pieces: Iterator[Any]) -> Iterator[Any]:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib_ng.crc32(piece, checksum)
+        yield piece
+    yield _FOOTER.pack(len(piece), checksum)
+
+
+def _identity(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def _stamp(source: Path) -> list[int]:
+    """Clocks tick coarsely, so the file's end counts too: there a zip lists its checksums."""
+    status = source.stat()
+    with source.open("rb") as stream:
+        stream.seek(max(status.st_size - 4096, 0))
+        return [*_identity(status), zlib_ng.crc32(stream.read(4096))]
+
+
+def _arrays(record: Record) -> dict[str, AnyArray]:
+    table = option_table(record.configs)
+    arrays = {
+        **{name: getattr(record.graph, name) for name in _GRAPH},
+        **{name: getattr(record, name) for name in _TIMES},
+        **record.graph.extras,
+        "options": table.rows,
+        "option_starts": table.starts,
+        "choices": record.configs.choices,
+        "first_occurrences": first_occurrences(record.configs),
+    }
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _record(name: str, arrays: dict[str, Any], measured_by: str | None) -> Record:
+    extras = ReadOnlyArrays({key: array for key, array in arrays.items() if key in EXTRAS})
+    fields: dict[str, Any] = {key: arrays.get(key) for key in _GRAPH}
+    table = OptionTable(arrays["options"], arrays["option_starts"])
+    return Record(
+        name,
+        Graph(**fields, extras=extras),
+        Configs(table, arrays["choices"], arrays["first_occurrences"]),
+        **{key: arrays.get(key) for key in _TIMES},
+        measured_by=measured_by,
+    )

@@ -40,7 +40,8 @@ def leave_one_out(data: Path, left_out: str, seeds: int, work: Path) -> dict[str
 
 def rank_everything(data: Path, work: Path) -> dict[str, bool]:
     cache, peaks = str(work / "cache"), []
-    run("train", data / "npz/tile", "--out", work / "tile-0", "--steps", 20, cache=cache)
+    kernels = data / "pb/op_tuning_data.pb"
+    run("train", kernels, "--out", work / "tile-0", "--steps", 20, cache=cache)
     for kind in ("layout", "tile"):
         for file in sorted(data.glob(f"npz/{kind}/**/*.npz")):
             (ranked,), seconds, peak = run("rank", file, "--model", work / f"{kind}-0", cache=cache)

@@ -144,9 +144,9 @@ def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     """The distinct configs, and for each of the given ones its position among them."""
     distinct, inverse = _numbered(first_occurrences(configs))
     choices = _canonical(configs)
-    return with_table(
-        configs._table, choices[distinct] if len(distinct) < len(choices) else choices
-    ), inverse
+    if len(distinct) < len(choices):
+        choices = choices[distinct]
+    return with_table(configs._table, choices), inverse
 
 
 def _canonical(configs: Configs) -> AnyArray:

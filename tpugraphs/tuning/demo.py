@@ -53,9 +53,8 @@ def run_demo(folder: Path, configs: int, steps: int, seed: int) -> dict[str, Any
     scores = model.predict(target.graph, target.configs)
 
     _log.info("Measuring %s again, to see how well a measurement predicts itself", LEFT_OUT)
-    first, second = (
-        np.asarray(r.runtimes) for r in (target, _measure(LEFT_OUT, configs, seed, True))
-    )
+    again = _measure(LEFT_OUT, configs, seed, fresh=True)
+    first, second = np.asarray(target.runtimes), np.asarray(again.runtimes)
     both = ~np.isnan(second)
     tau = metrics.kendall_tau(scores, first)
     ceiling = metrics.kendall_tau(second[both], first[both])

@@ -2,7 +2,7 @@
 
     python -m benchmarks.scale WORK [--only large-file|many-graphs|many-kernels]
 
-Stand-ins are kept in `WORK` for the next run, and take 6 GB with their cache. Exits with 1 if a
+Stand-ins are kept in `WORK` for the next run, and take 5 GB with their cache. Exits with 1 if a
 target is missed.
 """
 

@@ -153,8 +153,10 @@ def require_readable_version(format_version: ArrayLike) -> None:
 
 
 def name_of(record: Record) -> str:
-    """What a message calls the record: its file if it has one."""
-    return str(record.path or record.id)
+    """What a message calls the record: its file, and its id if that file holds several."""
+    if record.path is None:
+        return record.id
+    return str(record.path) + f" ({record.id})" * (not record.id.endswith(record.path.stem))
 
 
 def _times(name: str, value: ArrayLike, count: int) -> Times:

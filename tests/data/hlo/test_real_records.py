@@ -10,6 +10,7 @@ from tpugraphs.data.hlo import messages
 from tpugraphs.data.hlo.layouts import legal_options
 from tpugraphs.data.hlo.module import Module
 from tpugraphs.data.ids import program_of
+from tpugraphs.data.record import name_of
 from tpugraphs.inputs.axes import with_padded_axes
 
 LAYOUT, TILE = "pb/module_tuning_data_layout.pb", "pb/op_tuning_data.pb"
@@ -39,6 +40,7 @@ def test_the_tile_file_gives_its_kernels_and_a_model_learns_them(sample):
     rich = [kernel for kernel in kernels if len(kernel.configs) >= 10]
     model = tg.train(rich, steps=200, overrides={"width": 32, "graphs_per_step": 4})
     assert tg.evaluate(model, rich).kendall_tau.mean() > 0.5  # On its training data.
+    assert len({name_of(kernel) for kernel in kernels}) == 15
     with pytest.raises(tg.InputError, match="15 kernels"):
         tg.load(sample / TILE)
 

@@ -15,7 +15,6 @@ from tpugraphs.inputs.states import StateFinder, States, shared_states
 from tpugraphs.training.examples import Example, Pools
 from tpugraphs.training.recipe import Recipe
 
-
 _SHORTEST_LIST = 8
 
 

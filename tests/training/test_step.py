@@ -17,7 +17,7 @@ from tpugraphs.training.step import Objective, Optimiser
 
 
 def recipe(kind="layout", **overrides):
-    return read_recipe(kind, generated.SMALL | {"layers": 2} | overrides, kind)
+    return read_recipe(kind, generated.SMALL | {"layers": 2, "extras": []} | overrides, kind)
 
 
 def lists_of(records):

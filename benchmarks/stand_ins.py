@@ -1,11 +1,14 @@
-"""Generated files of the dataset's sizes. Their runtimes are random: they measure cost only."""
+"""Generated files of the dataset's sizes. Their runtimes say nothing about TPUs."""
 
 import zipfile
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+import tpugraphs as tg
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.opcodes import OPCODE_IDS
 
@@ -60,6 +63,47 @@ def write_kernel(path: Path, seed: int) -> None:
         config_feat=features,
         config_runtime=rng.integers(10**4, 10**5, configs),
         config_runtime_normalizers=np.full(configs, 10**4),
+    )
+
+
+def write_repeated(path: Path, source: tg.Record, nodes: int, configs: int) -> None:
+    """Copies of a real graph, joined into one. Each copy draws its own configs from the real ones."""
+    graph, rng = source.graph, np.random.default_rng(0)
+    assert graph.node_config_ids is not None
+    assert source.runtimes is not None
+    firsts = np.arange(0, nodes, len(graph.node_feat))
+    edges = np.concatenate([graph.edge_index + first for first in firsts])
+    edges = edges[(edges < nodes).all(axis=1)]
+    adjacency = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), (nodes, nodes))
+    heads = np.unique(connected_components(adjacency, directed=False)[1], return_index=True)[1]
+    ids = np.concatenate([graph.node_config_ids + first for first in firsts])
+    picks = rng.integers(len(source.configs), size=(len(firsts), configs))
+    layouts = np.hstack([np.asarray(source.configs[picked], np.int8) for picked in picks])
+    np.savez(
+        path,
+        node_feat=np.resize(graph.node_feat, (nodes, 140)),
+        node_opcode=np.resize(graph.node_opcode, nodes),
+        edge_index=np.concatenate([edges, np.stack([heads[1:], heads[:-1]], axis=1)]),
+        node_config_ids=ids[ids < nodes],
+        node_config_feat=layouts[:, ids < nodes],
+        config_runtime=source.runtimes[picks].sum(axis=0),
+    )
+
+
+def planted_record(seed: int, nodes: int, configs: int) -> tg.Record:
+    """Every tenth node is a dot, which is cheap if its output's longer axis is the most minor."""
+    rng = np.random.default_rng(seed)
+    arrays, ids = _graph(rng, nodes), np.arange(5, nodes, 10)
+    arrays["node_opcode"][ids] = OPCODE_IDS["dot"]
+    layouts = _OPTIONS[rng.integers(len(_OPTIONS), size=(configs, len(ids)))]
+    minor_sizes = arrays["node_feat"][ids, 21 + layouts[:, :, 0, 0].astype(int)]
+    runtimes = (12 - np.log2(minor_sizes)).sum(axis=1) + rng.random(configs) / 10
+    return tg.Record.from_arrays(
+        **arrays,
+        node_config_ids=ids,
+        node_config_feat=layouts.reshape(configs, len(ids), 18),
+        config_runtime=runtimes,
+        id=f"planted{seed}",
     )
 
 

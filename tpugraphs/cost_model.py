@@ -15,10 +15,11 @@ from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError
 from tpugraphs.files import StrPath
 from tpugraphs.inputs.chunks import Planner
-from tpugraphs.inputs.prepared import prepare
 from tpugraphs.models.architecture import Weights
+from tpugraphs.models.encoder import Encoder
 from tpugraphs.models.scoring import Scores, Scoring
 from tpugraphs.models.storage import Description, read_model, write_model
+from tpugraphs.segment.cutting import cut
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +57,7 @@ class CostModel:
         """A score for each config, in the order given."""
         scoring = self._scoring(graph)
         configs = configs_for(graph, configs)
-        return scoring.as_context(configs)[0] if len(configs) else np.zeros(0)
+        return scoring.predict(configs) if len(configs) else np.zeros(0)
 
     def rank(
         self, graph: Graph, configs: ConfigsLike, top_k: int | None = None
@@ -76,7 +77,7 @@ class CostModel:
         context = configs_for(graph, context, "context")
         if len(context) == 0:
             raise InputError("the context is empty. Give at least one config to compare with.")
-        _, fixed = scoring.as_context(context)
+        fixed = scoring.context(context)
 
         def score(configs: ConfigsLike) -> Scores:
             configs = configs_for(graph, configs)
@@ -89,8 +90,9 @@ class CostModel:
 
     def _scoring(self, graph: Graph) -> Scoring:
         require_same_kind(self, graph)
-        prepared = prepare(graph, self._description.inputs)
-        return Scoring(self._description.architecture, self._weights, prepared, self._planner)
+        description = self._description
+        encoder = Encoder(description.architecture, self._weights, self._planner)
+        return Scoring(encoder, cut(graph, description.inputs, description.segmentation).segments)
 
 
 def require_same_kind(model: CostModel, graph: Graph) -> None:

@@ -1,9 +1,11 @@
 """Where and how files are read and written."""
 
 import codecs
+import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +66,23 @@ def write_atomically(path: Path, content: bytes | Iterable[Any], *, durable: boo
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_versioned(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+    text = json.dumps({"format_version": version, **fields}, indent=2)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_versioned(
+    path: Path, version: int, kinds: Mapping[str, type], remedy: str
+) -> dict[str, Any]:
+    """These fields of a JSON file that `write_versioned` wrote, in this version or before."""
+    fields: Any = None
+    with suppress(ValueError):
+        fields = json.loads(path.read_bytes())
+    if isinstance(fields, dict) and isinstance(fields.get("format_version"), int):
+        if fields["format_version"] > version:
+            raise InputError(f"{path}: was written by a later release. Upgrade tpugraphs.")
+        if all(isinstance(fields.get(key), kind) for key, kind in kinds.items()):
+            return {key: fields[key] for key in kinds}
+    raise InputError(f"{path}: is damaged. {remedy}")

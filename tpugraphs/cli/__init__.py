@@ -4,14 +4,13 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 import tpugraphs
 from tpugraphs.cli import collect, convert, crossval, demo, download, evaluate, inspect, rank, train
-from tpugraphs.cli.output import NoticeHandler, notice, show_warning
-from tpugraphs.errors import DivergenceError, InputError
+from tpugraphs.cli.output import EXPECTED_FAILURES, NoticeHandler, report_failure, show_warning
 
 app = typer.Typer(
     add_completion=False,
@@ -58,14 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning  # type: ignore[assignment]
             app(arguments, prog_name="tpugraphs")
-    except InputError as error:
-        _fail(error, 2)
-    except (DivergenceError, OSError) as error:
-        _fail(error, 1)
+    except EXPECTED_FAILURES as error:
+        sys.exit(report_failure(error))
     finally:
         logger.removeHandler(handler)
-
-
-def _fail(error: Exception, status: int) -> NoReturn:
-    notice(f"Error: {error}")
-    sys.exit(status)

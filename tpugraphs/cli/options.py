@@ -31,7 +31,7 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         metavar="NAME|FILE",
-        help="layout, tile or a TOML file. By default, the kind of the records.",
+        help="layout, tile, gst or a TOML file. By default, the kind of the records.",
     ),
 ]
 Assignments = Annotated[

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tpugraphs.errors import DivergenceError, InputError
 from tpugraphs.progress import console
+
+EXPECTED_FAILURES = (InputError, DivergenceError, OSError)
 
 
 class NoticeHandler(logging.Handler):
@@ -19,6 +23,15 @@ class NoticeHandler(logging.Handler):
 
 def show_warning(message: Warning | str, *_: object) -> None:
     notice(f"Warning: {message}")
+
+
+def report_failure(error: Exception) -> int:
+    """Returns the exit status. Only a fault of ours gets a traceback."""
+    if isinstance(error, EXPECTED_FAILURES):
+        notice(f"Error: {error}")
+    else:
+        traceback.print_exception(error)
+    return 2 if isinstance(error, InputError) else 1
 
 
 def notice(text: str) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import tpugraphs as tg
-from tpugraphs.cli import options
+from tpugraphs.cli import launch, options
 from tpugraphs.cli.output import print_json, printable
 
 
@@ -27,29 +27,50 @@ def train(
     seed: options.Seed = 0,
     init: Annotated[Path | None, Option(metavar="DIR", help="A model to continue from.")] = None,
     overwrite: options.Overwrite = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last checkpoint in --out, if there is one.")
+    ] = False,
+    distributed: launch.Distributed = False,
+    coordinator_address: launch.Address = None,
+    num_processes: launch.Count = None,
+    process_id: launch.Index = None,
+    cluster_detection_method: launch.Detection = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on labelled records."""
-    records, held_out = (
-        options.records(paths, collection, split),
-        tg.load_all(valid) if valid else None,
-    )
+    records = options.records(paths, collection, split)
+    held_out = tg.load_all(valid) if valid else None
 
+    with launch.joined(
+        distributed,
+        coordinator_address=coordinator_address,
+        num_processes=num_processes,
+        process_id=process_id,
+        cluster_detection_method=cluster_detection_method,
+    ):
+        from tpugraphs.training import processes
+        from tpugraphs.training.recipe_files import parse_overrides
+
+        model = tg.train(
+            records,
+            recipe,
+            seed=seed,
+            steps=steps,
+            overrides=parse_overrides(assignments or []),
+            valid=held_out,
+            init=tg.CostModel.load(init) if init else None,
+            out=out,
+            overwrite=overwrite,
+            resume=resume,
+            skip_bad=skip_bad,
+        )
+        if processes.is_first():
+            _report(model, out, as_json)
+
+
+def _report(model: "tg.CostModel", out: Path, as_json: bool) -> None:
     from tpugraphs.training.log import LOG_NAME
-    from tpugraphs.training.recipe_files import parse_overrides
 
-    model = tg.train(
-        records,
-        recipe,
-        seed=seed,
-        steps=steps,
-        overrides=parse_overrides(assignments or []),
-        valid=held_out,
-        init=tg.CostModel.load(init) if init else None,
-        out=out,
-        overwrite=overwrite,
-        skip_bad=skip_bad,
-    )
     kept = model._description.provenance["step"]
     log = [json.loads(line) for line in (out.expanduser() / LOG_NAME).read_bytes().splitlines()]
     figures = next(line for line in log if line["step"] == kept)

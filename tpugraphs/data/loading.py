@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -107,8 +106,8 @@ def as_lazy(records: RecordsLike) -> LazyRecords:
     return LazyRecords(items, records.id if isinstance(records, Record) else "the given records")
 
 
-def each_record(records: LazyRecords, *, skip_bad: bool) -> Iterator[tuple[Record, Pending]]:
-    """Each record, with a way to read it again. `skip_bad` turns a bad file into a warning."""
+def each_record(records: LazyRecords, *, skip_bad: bool) -> Iterator[tuple[Record, int]]:
+    """Each record, with its index. `skip_bad` turns a bad file into a warning."""
     read = _Reader()
     for index, item in enumerate(records._items):
         try:
@@ -119,7 +118,7 @@ def each_record(records: LazyRecords, *, skip_bad: bool) -> Iterator[tuple[Recor
                 continue
             advice = " To go on without it, use --skip-bad (in Python, skip_bad=True)."
             raise InputError(f"{error}{advice * (len(records) > 1)}") from error.__cause__
-        yield record, partial(records.__getitem__, index)
+        yield record, index
 
 
 def keeping(records: LazyRecords, wanted: Callable[[Found], bool], others: bool) -> LazyRecords:

@@ -14,6 +14,7 @@ from tpugraphs.evaluation.report import as_json, metric_columns, metrics_row
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.loop import fit
 from tpugraphs.training.recipe import Recipe
+from tpugraphs.training.starting import settled
 from tpugraphs.training.survey import Surveyed
 
 _log = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def cross_validate(
                 "" if table is None else ": done before",
             )
             if table is None:
-                model = fit(training, [], recipe, seed, None, MetricsLog(None), progress=True)
+                fitted = settled(recipe, training, None)
+                model = fit(training, [], fitted, seed, None, MetricsLog(None), progress=True)
                 table = pd.DataFrame([metrics_row(model, record.read()) for record in left_out])
                 finished.write(fold, seed, table)
             tables.append(table.assign(fold=fold, seed=seed))

@@ -8,9 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from tpugraphs.data.configs import option_table
 from tpugraphs.errors import InputError
-from tpugraphs.files import make_folder, write_atomically
+from tpugraphs.files import make_folder, read_versioned, write_versioned
 from tpugraphs.training.recipe import Recipe
 from tpugraphs.training.survey import Surveyed
 
@@ -30,21 +29,16 @@ class FinishedRuns:
         self._folder = folder
         if folder is None:
             return
+        settings, data = recipe.outcome_settings(), [(r.id, r.checksum) for r in records]
         asked = {
-            **{
-                f"{section}.{key}": value
-                for section, values in recipe.model_dump(
-                    mode="json", exclude={"kind", "validation"}
-                ).items()
-                for key, value in values.items()
-            },
-            "data": _fingerprint(records),
+            **{k: v for k, v in settings.items() if not k.startswith("validation.")},
+            "data": hashlib.sha256(json.dumps(data).encode()).hexdigest(),
             "folds": folds,
         }
         make_folder(folder)
         path = folder / "crossval.json"
         if not path.exists():
-            _write(path, "settings", asked)
+            write_versioned(path, FORMAT_VERSION, {"settings": asked})
         begun = _read(path, "settings", dict)
         # A setting that did not exist when the folder was begun cannot have changed.
         if changed := [key for key in asked if begun.get(key, asked[key]) != asked[key]]:
@@ -59,44 +53,12 @@ class FinishedRuns:
 
     def write(self, fold: int, seed: int, table: pd.DataFrame) -> None:
         if path := self._path(fold, seed):
-            _write(path, "graphs", table.to_dict("records"))
+            write_versioned(path, FORMAT_VERSION, {"graphs": table.to_dict("records")})
 
     def _path(self, fold: int, seed: int) -> Path | None:
         return self._folder and self._folder / f"fold-{fold}-seed-{seed}.json"
 
 
-def _write(path: Path, key: str, value: object) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, key: value}, indent=2)
-    write_atomically(path, f"{text}\n".encode())
-
-
 def _read(path: Path, key: str, kind: type) -> Any:
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path}: was written by a later release. Upgrade tpugraphs.")
-        if isinstance(fields[key], kind):
-            return fields[key]
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        pass
-    raise InputError(f"{path}: is damaged. Delete it, and it will be made again.")
-
-
-def _fingerprint(records: Sequence[Surveyed]) -> str:
-    digest = hashlib.sha256()
-    for record in (surveyed.read() for surveyed in records):
-        graph, configs = record.graph, record.configs
-        digest.update(record.id.encode(errors="backslashreplace"))
-        for array in (
-            graph.node_feat,
-            graph.node_opcode,
-            graph.edge_index,
-            graph.node_config_ids,
-            option_table(configs).rows,
-            configs.choices,
-            record.targets,
-            *(graph.extras[name] for name in sorted(graph.extras)),
-        ):
-            if array is not None:
-                digest.update(array.tobytes())
-    return digest.hexdigest()
+    remedy = "Delete it, and it will be made again."
+    return read_versioned(path, FORMAT_VERSION, {key: kind}, remedy)[key]

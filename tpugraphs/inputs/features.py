@@ -1,6 +1,6 @@
 """The numbers that the model reads for a node and for an option."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,26 +59,32 @@ def option_features(configs: Configs, rows: AnyArray, shares: AnyArray) -> Optio
     return OptionFeatures(tokens, np.zeros((len(rows), 0), np.float32), row_shares)
 
 
-def option_shares(context: Configs) -> NDArray[np.float64]:
-    """`[options]`: the share of these distinct configs that choose each row of their table."""
+def option_shares(context: Configs, columns: AnyArray | None = None) -> NDArray[np.float64]:
+    """`[options]`: the share of these distinct configs that choose each row of their table.
+
+    Given a segment's `columns`, the options of all others are left at 0.
+    """
     table = option_table(context)
+    wanted = slice(None) if columns is None else np.unique(columns[columns >= 0])
     counts = np.zeros(len(table.rows))
     for first in range(0, len(context), 4096):  # In blocks, since the indices take 8 bytes each.
-        rows = context.choices[first : first + 4096] + table.starts[:-1]
+        rows = context.choices[first : first + 4096, wanted] + table.starts[:-1][wanted]
         counts += np.bincount(rows.ravel(), minlength=len(counts))
     return counts / len(context)
 
 
-def value_statistics(graphs: Iterable[NodeFeatures]) -> tuple[AnyArray, AnyArray]:
-    """The mean and spread of each node value, with every graph weighing the same.
+def value_moments(nodes: NodeFeatures) -> AnyArray:
+    """`[2, values]`: the mean of each value over a graph's nodes, and the mean of its square."""
+    squares = np.einsum("nv,nv->v", nodes.values, nodes.values, dtype=float)
+    return np.stack([nodes.values.sum(axis=0, dtype=float), squares]) / max(len(nodes.values), 1)
+
+
+def value_statistics(moments: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The mean and spread of each node value, from `[graphs, 2, values]`. Graphs weigh the same.
 
     The spread has a floor, so that a value which was rare in training cannot swamp the others
     when a new program is full of it.
     """
-    moments = [
-        (nodes.values.mean(axis=0, dtype=float), np.square(nodes.values, dtype=float).mean(axis=0))
-        for nodes in graphs
-    ]
     known = ~np.isnan(moments)
     mean, square = np.nansum(moments, axis=0) / np.maximum(known.sum(axis=0), 1)
     spread = np.sqrt(np.maximum(square - mean**2, 1))
@@ -86,7 +92,8 @@ def value_statistics(graphs: Iterable[NodeFeatures]) -> tuple[AnyArray, AnyArray
 
 
 def _signed_log(values: AnyArray) -> NDArray[np.float32]:
-    return np.copysign(np.log1p(np.abs(values)), values)
+    logs = np.abs(values)
+    return np.copysign(np.log1p(logs, out=logs), values, out=logs)
 
 
 def _tokens(axes: AnyArray) -> NDArray[np.int8]:

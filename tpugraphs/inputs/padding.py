@@ -13,6 +13,7 @@ from tpugraphs.inputs.features import NodeFeatures, OptionFeatures
 from tpugraphs.inputs.plan import Layer, Messages, Plan
 
 _FEWEST_STATES = 1024
+_COARSE_STATES = (1024, 2048, 4096, 8192)
 
 
 class Sizes(NamedTuple):
@@ -31,17 +32,39 @@ def bucket(count: int) -> int:
     return power * 3 // 4 if 0 < count <= power * 3 // 4 else power
 
 
-def bucket_sizes(plan: Plan) -> Sizes:
-    """Sizes that hold the plan. Small ones follow the largest, so that few combinations occur."""
-    largest = bucket(max(len(plan.layers[-1].nodes), _FEWEST_STATES))
-    states = [bucket(max(len(layer.nodes), largest // 4, _FEWEST_STATES)) for layer in plan.layers]
+def sizes_of(plan: Plan) -> Sizes:
+    return Sizes(
+        len(plan.nodes.opcodes),
+        tuple(len(layer.nodes) for layer in plan.layers),
+        tuple(len(sent.senders) for sent in plan.messages),
+    )
+
+
+def bucket_sizes(needed: Sizes) -> Sizes:
+    """Sizes that hold these. Small ones follow the largest, so that few combinations occur."""
+    return _coarse_sizes(needed) or _fine_sizes(needed)
+
+
+def _coarse_sizes(needed: Sizes) -> Sizes | None:
+    """A small plan, such as a segment's, takes far longer to compile than to run with padding."""
+    for last in _COARSE_STATES:
+        states = (*[max(last // 2, _FEWEST_STATES)] * len(needed.messages), last)
+        messages = tuple(4 * size for size in states[1:])
+        if np.less_equal(needed.states + needed.messages, states + messages).all():
+            return Sizes(_power_of_two(max(needed.nodes, _FEWEST_STATES // 2)), states, messages)
+    return None
+
+
+def _fine_sizes(needed: Sizes) -> Sizes:
+    largest = bucket(max(needed.states[-1], _FEWEST_STATES))
+    states = [bucket(max(count, largest // 4, _FEWEST_STATES)) for count in needed.states]
     # A state of a pruned graph hears 2 to 2.6 messages, so one ratio serves nearly all plans.
     usual = [size * 11 // 4 for size in states[1:]]
     messages = [
-        size * _power_of_two(-(-len(sent.senders) // size))
-        for size, sent in zip(usual, plan.messages, strict=True)
+        size * _power_of_two(-(-count // size))
+        for size, count in zip(usual, needed.messages, strict=True)
     ]
-    nodes = _power_of_two(max(len(plan.nodes.opcodes), states[0] // 3))
+    nodes = _power_of_two(max(needed.nodes, states[0] // 3))
     return Sizes(nodes, tuple(states), tuple(messages))
 
 

@@ -1,8 +1,8 @@
 """All that can be worked out from a graph before its configs are known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -13,9 +13,10 @@ from tpugraphs.data.arrays import AnyArray, starts_of
 from tpugraphs.data.extras import EXTRAS, Extra
 from tpugraphs.data.graph import Graph
 from tpugraphs.inputs.features import NodeFeatures, node_features
-from tpugraphs.inputs.pruning import prune
 from tpugraphs.inputs.scopes import Scopes, find_scopes
 from tpugraphs.settings import Settings
+
+Partitioner = Literal["metis", "ranges"]
 
 
 class InputSettings(Settings):
@@ -26,6 +27,19 @@ class InputSettings(Settings):
         Field(strict=False),  # TOML and JSON give lists.
         AfterValidator(lambda names: tuple(name for name in EXTRAS if name in names)),
     ] = ()
+
+    @property
+    def reach(self) -> int | None:
+        """The hops that pruning keeps, or None for everything."""
+        return self.hops if self.prune else None
+
+
+class Segmentation(Settings):
+    """A pruned graph with more nodes than `above` is cut into segments of at most `nodes`."""
+
+    above: int = Field(ge=1)
+    nodes: int = Field(ge=1)
+    partition: Partitioner
 
 
 class Links(NamedTuple):
@@ -81,22 +95,16 @@ class PreparedGraph:
         )
 
 
-# Graphs are immutable, so what is derived from one holds for as long as it lives.
-_prepared: WeakKeyDictionary[Graph, dict[InputSettings, PreparedGraph]] = WeakKeyDictionary()
-
-
-def prepare(graph: Graph, settings: InputSettings) -> PreparedGraph:
-    known = _prepared.setdefault(graph, {})
-    if settings not in known:
-        known[settings] = _prepare(graph, settings)
-    return known[settings]
-
-
-def _prepare(graph: Graph, settings: InputSettings) -> PreparedGraph:
-    kept, edges = prune(graph, settings.hops if settings.prune else None)
-    edges = np.searchsorted(kept, edges)
+def prepare(
+    graph: Graph, kept: AnyArray, edges: AnyArray, extras: Sequence[Extra]
+) -> PreparedGraph:
+    """These nodes and edges of the graph. Components come in the order of their first nodes."""
+    places = np.empty(len(graph.node_feat), np.int64)
+    places[kept] = np.arange(len(kept))
+    edges = places[edges]
     adjacency = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), (len(kept),) * 2)
-    _, component = connected_components(adjacency, directed=False)
+    _, labels = connected_components(adjacency, directed=False)
+    component = np.unique(labels, return_index=True)[1][labels]
     order = np.argsort(component, kind="stable")
     nodes = kept[order]
 
@@ -105,10 +113,10 @@ def _prepare(graph: Graph, settings: InputSettings) -> PreparedGraph:
         columns[:] = -1
         columns[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
     return PreparedGraph(
-        features=node_features(graph, nodes, settings.extras),
+        features=node_features(graph, nodes, extras),
         columns=columns[nodes],
         links=_links(np.argsort(order)[edges], len(nodes)),
-        components=starts_of(np.bincount(component)),
+        components=starts_of(np.unique(component, return_counts=True)[1]),
     )
 
 

@@ -40,6 +40,10 @@ class Architecture:
     def trainable(self) -> frozenset[str]:
         return frozenset(_flatten(_abstract_network(self), nnx.Param))
 
+    def head(self) -> frozenset[str]:
+        """The weights that act after the sum over nodes."""
+        return frozenset(name for name in self.trainable() if name.startswith("pooled_head."))
+
 
 @partial(compiled, static_argnums=0)
 def _initial_weights(architecture: Architecture, seed: int, mean: Any, spread: Any) -> Weights:

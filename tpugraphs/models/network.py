@@ -1,6 +1,6 @@
-"""The graph network: a cost for each state of the last layer."""
+"""The graph network: a cost, or an embedding, for each state of the last layer."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from tpugraphs.inputs.plan import Layer, Plan
 from tpugraphs.models.attention import CrossConfigAttention
 from tpugraphs.models.embeddings import Embedding
 from tpugraphs.models.message_passing import MessagePassing
+from tpugraphs.models.readout import POOLED_WIDTH, PooledHead
 from tpugraphs.models.rows import gather
 from tpugraphs.settings import Settings
 
@@ -21,15 +22,31 @@ class ModelSettings(Settings):
     width: int = Field(ge=2, le=4096)
     layers: int = Field(ge=0, le=32)
     attention: bool
+    readout: Literal["sum", "pooled"] = "sum"
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers each node adds to its graph's sum."""
+        return 1 if self.readout == "sum" else POOLED_WIDTH
 
 
 class Dropout(NamedTuple):
     rate: float
     key: Array
+    node_ids: Array  # [nodes]
+
+    def mask(self, depth: int, width: int) -> Array:
+        """`[nodes, width]`. A mask per config would give every config its own state."""
+
+        def row(node: Array) -> Array:
+            key = jax.random.fold_in(jax.random.fold_in(self.key, depth), node)
+            return jax.random.bernoulli(key, 1 - self.rate, (width,))
+
+        return jax.vmap(row)(self.node_ids) / (1 - self.rate)
 
 
 class Output(NamedTuple):
-    costs: Array  # [last layer's states]
+    values: Array  # [last layer's states, outputs]
     normalisers: tuple[Array, ...]  # With attention, [nodes, width] for each layer.
 
 
@@ -46,13 +63,11 @@ class Activation(nnx.Module):
         layer: Layer,
         nodes: int,
         normaliser: Array | None,
-        dropout: Dropout | None,
+        mask: Array | None,
     ) -> tuple[Array, Array | None]:
         hidden = nnx.gelu(self.norm(states))
-        if dropout is not None:
-            # One mask per node: a mask per config would give every config its own state.
-            kept = jax.random.bernoulli(dropout.key, 1 - dropout.rate, (nodes, hidden.shape[1]))
-            hidden *= gather(kept / (1 - dropout.rate), layer.nodes)
+        if mask is not None:
+            hidden *= gather(mask, layer.nodes)
         if self.attention is None:
             return hidden, None
         if normaliser is None:
@@ -80,7 +95,10 @@ class Network(nnx.Module):
         self.head = nnx.Linear(shown, width, rngs=rngs)
         # Thousands of costs are summed, so they start small. A bias would cancel in the centring.
         small = nnx.initializers.normal(0.1 / width**0.5)
-        self.cost = nnx.Linear(width, 1, use_bias=False, kernel_init=small, rngs=rngs)
+        self.cost = nnx.Linear(
+            width, settings.outputs, use_bias=False, kernel_init=small, rngs=rngs
+        )
+        self.pooled_head = PooledHead(width, rngs=rngs) if settings.readout == "pooled" else None
 
     def __call__(
         self, plan: Plan, normalisers: tuple[Array, ...] = (), dropout: Dropout | None = None
@@ -94,10 +112,14 @@ class Network(nnx.Module):
                 layer,
                 nodes,
                 normalisers[depth] if depth < len(normalisers) else None,
-                dropout and Dropout(dropout.rate, jax.random.fold_in(dropout.key, depth)),
+                dropout.mask(depth, states.shape[1]) if dropout else None,
             )
             if normaliser is not None:
                 found.append(normaliser)
             if depth < len(self.rounds):
                 states = self.rounds[depth](states, shown, plan.messages[depth])
-        return Output(self.cost(nnx.gelu(self.head(shown)))[:, 0], tuple(found))
+        return Output(self.cost(nnx.gelu(self.head(shown))), tuple(found))
+
+    def scores(self, centred: Array) -> Array:
+        """Takes `[..., outputs]`, summed over the nodes and centred on the context, to `[...]`."""
+        return centred[..., 0] if self.pooled_head is None else self.pooled_head(centred)

@@ -18,7 +18,7 @@ from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.files import make_folder, write_atomically
 from tpugraphs.inputs.features import node_width
-from tpugraphs.inputs.prepared import InputSettings
+from tpugraphs.inputs.prepared import InputSettings, Segmentation
 from tpugraphs.models.architecture import Architecture
 from tpugraphs.models.network import ModelSettings
 from tpugraphs.settings import Settings
@@ -34,6 +34,7 @@ class Description(Settings):
     kind: Kind
     inputs: InputSettings
     model: ModelSettings
+    segmentation: Segmentation | None = None
     provenance: dict[str, Any]
 
     @property

@@ -13,8 +13,6 @@ from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.reading import Pending
 from tpugraphs.data.record import Record
 
-_BYTES_HELD = 256 << 20
-
 
 class Example(NamedTuple):
     id: str
@@ -23,7 +21,7 @@ class Example(NamedTuple):
     targets: AnyArray  # [configs], in float64
 
 
-class Pool:
+class Measured:
     """A record's distinct, measured configs. Noise only slows a run, so the fastest repeat counts.
 
     They are held as row numbers, so a mapped record's configs are read only when they are drawn.
@@ -37,6 +35,9 @@ class Pool:
         self.record = record
         self._rows = np.flatnonzero(~np.isnan(fastest))
         self.targets = fastest[self._rows]
+        # Roughly, in bytes, with what is derived from the graph.
+        stored = record.configs.choices.nbytes + option_table(record.configs).rows.nbytes
+        self.size = 2 * record.graph.node_feat.nbytes + stored + 40 * len(targets) + 10_000
 
     def sample(self, count: int, rng: np.random.Generator) -> Example:
         """Up to `count` configs, without repeats."""
@@ -46,32 +47,35 @@ class Pool:
             record.id, record.graph, record.configs[self._rows[picked]], self.targets[picked]
         )
 
-    @property
-    def size(self) -> int:
-        """Roughly, in bytes, with what is derived from the graph."""
-        configs = self.record.configs
-        stored = configs.choices.nbytes + option_table(configs).rows.nbytes
-        return 2 * self.record.graph.node_feat.nbytes + stored + 40 * len(configs) + 10_000
 
+class Examples:
+    """Reads records as they are needed, and forgets those that were used longest ago.
 
-class Pools:
-    """Reads records as they are needed, and forgets those that were used longest ago."""
+    The largest does not count towards the `limit` in bytes. It has to fit in memory anyway, and
+    would otherwise be read and cut again after every other graph.
+    """
 
-    def __init__(self, readers: Sequence[Pending]) -> None:
+    def __init__(self, readers: Sequence[Pending], limit: float) -> None:
+        self._limit = limit
         self._readers = readers
-        self._held: OrderedDict[int, Pool] = OrderedDict()
+        self._held: OrderedDict[int, Measured] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._readers)
 
-    def __getitem__(self, index: int) -> Pool:
+    def __getitem__(self, index: int) -> Measured:
         with self._lock:
             if index not in self._held:
-                self._held[index] = Pool(self._readers[index]())
+                self._held[index] = Measured(self._readers[index]())
                 self._bytes += self._held[index].size
+                while self._is_overfull():
+                    self._bytes -= self._held.popitem(last=False)[1].size
             self._held.move_to_end(index)
-            while self._bytes > _BYTES_HELD and len(self._held) > 1:
-                self._bytes -= self._held.popitem(last=False)[1].size
             return self._held[index]
+
+    def _is_overfull(self) -> bool:
+        if self._bytes <= self._limit:
+            return False
+        return self._bytes - max(held.size for held in self._held.values()) > self._limit

@@ -2,33 +2,58 @@
 
 import json
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from tpugraphs.files import write_atomically
+from tpugraphs.training import processes
 
 LOG_NAME = "metrics.jsonl"
 
 
 class MetricsLog:
-    def __init__(self, folder: Path | None) -> None:
-        self._path = folder and folder / LOG_NAME
-        self._started = time.monotonic()
-        self._steps: list[tuple[float, float]] = []
-        self._waited = 0.0
-        self._mode = "w"
+    """Every process keeps the lines, and the first writes them."""
 
-    def add_step(self, loss: float, gradient_norm: float, waited: float) -> None:
-        self._waited += waited
-        self._steps.append((loss, gradient_norm))
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder / LOG_NAME if folder and processes.is_first() else None
+        self._started = time.monotonic()
+        self._lines: list[dict[str, float]] = []
+        self._sums: dict[str, float] = defaultdict(float)  # Since the last line.
+
+    def add_step(self, **values: float) -> None:
+        """`loss`, `gradient_norm`, `waited_seconds`, and the trainer's counts."""
+        for name, value in {"steps": 1, **values}.items():
+            self._sums[name] += value
 
     def write(self, step: int, **values: float) -> dict[str, float]:
-        """A line with `values`, and the mean loss and gradient norm since the line before."""
-        loss, gradient_norm = np.mean(self._steps, axis=0).tolist()
-        seconds = round(time.monotonic() - self._started, 3)
-        line = {"step": step, "seconds": seconds, "loss": loss, "gradient_norm": gradient_norm}
-        line |= {"waited_seconds": round(self._waited, 3), **values}
+        """A line with `values`, the means since the line before, and the seconds so far."""
+        sums: dict[str, float] = defaultdict(float)
+        for own in processes.gather([self._sums]):
+            sums.update({name: sums[name] + value for name, value in own.items()})
+        line = {"step": step, "seconds": round(time.monotonic() - self._started, 3)}
+        line |= {name: sums[name] / sums["steps"] for name in ("loss", "gradient_norm")}
+        earlier = self._lines[-1] if self._lines else {}
+        for name in ("waited_seconds", "refill_seconds"):
+            line[name] = round(earlier.get(name, 0) + self._sums[name], 3)
+        if needed := sums["hits"] + sums["misses"]:
+            line |= {"hit_rate": sums["hits"] / needed, "staleness": sums["age"] / needed}
+        line |= values
         if self._path:
-            with self._path.open(self._mode, encoding="utf-8") as stream:
+            with self._path.open("a" if self._lines else "w", encoding="utf-8") as stream:
                 stream.write(json.dumps(line) + "\n")
-        self._steps, self._mode = [], "a"
+        self._lines.append(line)
+        self._sums.clear()
         return line
+
+    def state(self) -> dict[str, Any]:
+        seconds = time.monotonic() - self._started
+        return {"seconds": seconds, "lines": self._lines, "sums": dict(self._sums)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Lines that came after the checkpoint are dropped, since their steps will be repeated."""
+        self._started -= state["seconds"]
+        self._lines, self._sums = state["lines"], defaultdict(float, state["sums"])
+        if self._path:
+            write_atomically(self._path, [f"{json.dumps(x)}\n".encode() for x in self._lines])

@@ -1,28 +1,29 @@
 """The training loop."""
 
+import logging
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from importlib.metadata import version
 
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import DivergenceError
-from tpugraphs.inputs.features import value_statistics
-from tpugraphs.inputs.prepared import prepare
 from tpugraphs.models.storage import Description
 from tpugraphs.progress import progress_bar
-from tpugraphs.training.batches import Batch, build_batch, draw_lists
-from tpugraphs.training.examples import Pools
+from tpugraphs.training.checkpoints import Checkpoints, Kept, RunState
+from tpugraphs.training.devices import own_copy
+from tpugraphs.training.examples import Examples
+from tpugraphs.training.interrupts import Interrupts
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.prefetch import prefetched
 from tpugraphs.training.recipe import Recipe
-from tpugraphs.training.step import Optimiser, StepResult
+from tpugraphs.training.starting import describe, untrained
 from tpugraphs.training.survey import Surveyed
-from tpugraphs.training.validation import Validation
+from tpugraphs.training.trainer import Trainer
+from tpugraphs.training.validation import validate
 
 _STEPS_PER_LOG_LINE = 20
-_GRAPHS_FOR_STATISTICS = 500
+_log = logging.getLogger(__name__)
 
 
 def fit(
@@ -33,99 +34,109 @@ def fit(
     init: CostModel | None,
     log: MetricsLog,
     progress: bool,
+    checkpoints: Checkpoints | None = None,
 ) -> CostModel:
-    """The loop itself, on inputs that have been checked."""
-    pools = Pools([record.read for record in records])
-    if init is None:
-        recipe = _with_available_extras(recipe, records)
-    model = _starting_model(records, pools, recipe, seed, init)
-    validation = Validation(Pools([record.read for record in held_out]), recipe.validation)
-    optimiser = Optimiser(model._description.architecture, recipe.training, seed)
-    total = recipe.training.steps
-    last_good = model, 0
-
-    steps = _steps(model, optimiser, pools, recipe, seed)
-    with progress_bar(progress) as bar, closing(steps):
-        task = bar.add_task("Training", total=total)
-        for step, (result, waited) in enumerate(steps, start=1):
-            loss, gradient_norm = float(result.loss), float(result.gradient_norm)
-            if not math.isfinite(loss + gradient_norm):
-                if held_out:
-                    validation.check(*last_good)
-                raise _divergence(step, *(validation.best or last_good))
-            # The loss vouches for the weights that went into the step, not for those that came out.
-            last_good = model, step - 1
-            if step > total:
-                break
-            model = replace(model, _weights=result.weights)
-            log.add_step(loss, gradient_norm, waited)
-            due = step % recipe.validation.every == 0 or step == total
-            scores = validation.check(model, step) if held_out and due else {}
-            if scores or step % _STEPS_PER_LOG_LINE == 0 or step == total:
-                line = log.write(step, learning_rate=optimiser.learning_rate(step - 1), **scores)
-                bar.update(task, description=f"Training, loss {line['loss']:.3f}")
-            bar.advance(task)
-    return _marked(*(validation.best or last_good))
-
-
-def _steps(
-    model: CostModel, optimiser: Optimiser, pools: Pools, recipe: Recipe, seed: int
-) -> Generator[tuple[StepResult, float], None, None]:
-    """Each result, and how long its batch was waited for.
-
-    There is one step more than the recipe's, whose loss shows that the final weights are sound.
-    """
-
-    def build(step: int) -> Batch:
-        return build_batch(draw_lists(pools, recipe, seed, step), recipe)
-
-    weights, moments = model._weights, optimiser.start(model._weights)
-    with closing(prefetched(build, recipe.training.steps + 1)) as batches:
-        for step, (batch, waited) in enumerate(batches):
-            result = optimiser.step(weights, moments, batch, step)
-            yield result, waited
-            weights, moments = result.weights, result.moments
-
-
-def _with_available_extras(recipe: Recipe, records: Sequence[Surveyed]) -> Recipe:
-    """An extra that no record has would only get untrained weights."""
-    available = {name for record in records for name in record.extras}
-    extras = tuple(name for name in recipe.inputs.extras if name in available)
-    return recipe.model_copy(update={"inputs": recipe.inputs.model_copy(update={"extras": extras})})
-
-
-def _starting_model(
-    records: Sequence[Surveyed], pools: Pools, recipe: Recipe, seed: int, init: CostModel | None
-) -> CostModel:
-    earlier = [] if init is None else init._description.provenance.get("trained_on", [])
-    provenance = {
-        "tpugraphs": version("tpugraphs"),
-        "seed": seed,
-        "training": recipe.training.model_dump(),
-        "trained_on": sorted({*earlier, *(record.id for record in records)}),
-    }
-    description = Description(
-        kind=recipe.kind, inputs=recipe.inputs, model=recipe.model, provenance=provenance
+    """The loop itself, on checked records and a `settled` recipe."""
+    examples, for_validation = (
+        Examples([record.read for record in group], recipe.training.records_mib * 2**20)
+        for group in (records, held_out)
     )
-    if init is not None:
-        return CostModel(description, init._weights)
-    picked = range(0, len(pools), -(-len(pools) // _GRAPHS_FOR_STATISTICS))
-    nodes = (prepare(pools[index].record.graph, recipe.inputs).features for index in picked)
-    return CostModel(
-        description, description.architecture.initial_weights(seed, *value_statistics(nodes))
+    description = describe(records, recipe, seed, init)
+    trainer = Trainer(description, examples, recipe, seed)
+    state = checkpoints.restore(trainer, log) if checkpoints else None
+    if state is None:
+        weights = (init or untrained(description, examples, seed))._weights
+        state = RunState(0, weights, trainer.optimiser.start(weights), Kept(weights, 0), None)
+    return _Loop(description, recipe, trainer, for_validation, log, state).run(
+        checkpoints, progress
     )
 
 
-def _marked(model: CostModel, step: int) -> CostModel:
-    provenance = model._description.provenance | {"step": step}
-    return replace(
-        model, _description=model._description.model_copy(update={"provenance": provenance})
-    )
+class _Loop:
+    def __init__(
+        self,
+        description: Description,
+        recipe: Recipe,
+        trainer: Trainer,
+        held_out: Examples,
+        log: MetricsLog,
+        state: RunState,
+    ) -> None:
+        self._description, self._recipe, self._trainer = description, recipe, trainer
+        self._held_out, self._log = held_out, log
+        weights, moments = trainer.devices.replicate((state.weights, state.moments))
+        self._state = replace(state, weights=weights, moments=moments)
 
+    def run(self, checkpoints: Checkpoints | None, progress: bool) -> CostModel:
+        """There is one step more than the recipe's, whose loss vouches for the final weights."""
+        trainer, state, settings = self._trainer, self._state, self._recipe.training
+        ahead = prefetched(trainer.inputs, range(state.step, settings.steps + 1))
+        with (
+            Interrupts(checkpoints is not None) as interrupts,
+            progress_bar(progress) as bar,
+            closing(ahead),
+        ):
+            task = bar.add_task("Training", total=settings.steps, completed=state.step)
+            for inputs, waited in ahead:
+                result = trainer.step(state.weights, state.moments, inputs, state.step)
+                loss, gradient_norm = float(result.loss), float(result.gradient_norm)
+                if not math.isfinite(loss + gradient_norm):
+                    raise self._divergence()
+                # The loss vouches for the weights that went in, not for those that came out.
+                state.sound = Kept(state.weights, state.step)
+                if state.step == settings.steps:
+                    break
+                state.step += 1
+                state.weights, state.moments = result.weights, result.moments
+                if line := self._report(loss, gradient_norm, waited):
+                    bar.update(task, description=f"Training, loss {line['loss']:.3f}")
+                bar.advance(task)
 
-def _divergence(step: int, model: CostModel, good_step: int) -> DivergenceError:
-    return DivergenceError(
-        f"the loss stopped being finite at step {step}, so training stopped and kept the weights "
-        f"of step {good_step}. Try a lower training.learning_rate.",
-        _marked(model, good_step),
-    )
+                stopping = interrupts.pending()
+                due = state.step % settings.checkpoint_every == 0 and state.step < settings.steps
+                if checkpoints and (stopping or due):
+                    checkpoints.save(state, trainer, self._log)
+                if stopping:
+                    _log.warning(
+                        "Stopped and saved at step %d. To go on, repeat the command with --resume "
+                        "(in Python, resume=True).",
+                        state.step,
+                    )
+                    interrupts.stop()
+        return self._model(state.best or state.sound)
+
+    def _report(self, loss: float, gradient_norm: float, waited: float) -> dict[str, float] | None:
+        """Validates and writes a line of the log, if either is due."""
+        step, counts = self._state.step, self._trainer.counts
+        self._log.add_step(loss=loss, gradient_norm=gradient_norm, waited_seconds=waited, **counts)
+        counts.clear()
+        last = step == self._recipe.training.steps
+        due = last or step % self._recipe.validation.every == 0
+        figures = self._validate(Kept(self._state.weights, step)) if due else {}
+        if not (figures or last or step % _STEPS_PER_LOG_LINE == 0):
+            return None
+        rate = self._trainer.optimiser.learning_rate(step - 1)
+        return self._log.write(step, learning_rate=rate, **figures)
+
+    def _validate(self, candidate: Kept) -> dict[str, float]:
+        if len(self._held_out) == 0:
+            return {}
+        error, figures = validate(self._model(candidate), self._held_out, self._recipe.validation)
+        if figures and (self._state.best is None or error <= self._state.best.error):
+            self._state.best = candidate._replace(error=error)
+        return figures
+
+    def _model(self, kept: Kept) -> CostModel:
+        provenance = self._description.provenance | {"step": kept.step}
+        description = self._description.model_copy(update={"provenance": provenance})
+        return CostModel(description, own_copy(kept.weights))
+
+    def _divergence(self) -> DivergenceError:
+        state = self._state
+        self._validate(state.sound)
+        kept = state.best or state.sound
+        return DivergenceError(
+            f"the loss stopped being finite at step {state.step + 1}, so training stopped and kept "
+            f"the weights of step {kept.step}. Try a lower training.learning_rate.",
+            self._model(kept),
+        )

@@ -12,9 +12,9 @@ _MOST_WORKERS = 4
 
 
 def prefetched(
-    build: Callable[[int], _Item], count: int
+    build: Callable[[int], _Item], steps: range
 ) -> Generator[tuple[_Item, float], None, None]:
-    """`build(0)`, `build(1)` and so on, each with the seconds spent waiting for it.
+    """`build(step)` for each step, with the seconds spent waiting for it.
 
     Only a few are ever ahead. Half the cores are left to the steps themselves.
     """
@@ -22,9 +22,9 @@ def prefetched(
     pool = ThreadPoolExecutor(workers, thread_name_prefix="tpugraphs-plans")
     ahead: deque[Future[_Item]] = deque()
     try:
-        for index in range(count):
-            while len(ahead) < min(workers + 2, count - index):
-                ahead.append(pool.submit(build, index + len(ahead)))
+        for step in steps:
+            while len(ahead) < min(workers + 2, steps.stop - step):
+                ahead.append(pool.submit(build, step + len(ahead)))
             started = time.perf_counter()
             item = ahead.popleft().result()
             yield item, time.perf_counter() - started

@@ -1,12 +1,13 @@
 """The settings of a training run."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from tpugraphs.data.schema import Kind
 from tpugraphs.inputs.prepared import InputSettings
 from tpugraphs.models.network import ModelSettings
+from tpugraphs.segment.settings import SegmentSettings
 from tpugraphs.settings import Settings
 
 
@@ -14,7 +15,6 @@ class TrainingSettings(Settings):
     steps: int = Field(ge=1, lt=2**31)
     graphs_per_step: int = Field(ge=1, le=4096)
     configs_per_graph: int = Field(ge=2, le=8192)
-    states_per_graph: int = Field(ge=1)
     loss: Literal["pairwise_hinge", "pairwise_logistic", "list_mle", "mse"]
     mse_weight: float = Field(ge=0)
     dropout: float = Field(ge=0, lt=1)
@@ -22,6 +22,9 @@ class TrainingSettings(Settings):
     warmup: float = Field(ge=0, lt=1)
     weight_decay: float = Field(ge=0)
     clip_norm: float = Field(gt=0)
+    memory_mib: float = Field(gt=0)
+    records_mib: float = Field(ge=0)
+    checkpoint_every: int = Field(ge=1)
 
 
 class ValidationSettings(Settings):
@@ -35,4 +38,22 @@ class Recipe(Settings):
     inputs: InputSettings
     model: ModelSettings
     training: TrainingSettings
+    segments: SegmentSettings
     validation: ValidationSettings
+
+    @property
+    def encoder_steps(self) -> int:
+        """The steps before those that tune the head alone."""
+        return self.training.steps - int(self.segments.head_tuning * self.training.steps)
+
+    def tunes_head(self, step: int) -> bool:
+        return self.training.steps > self.encoder_steps <= step
+
+    def changed(self, section: str, **values: Any) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def outcome_settings(self) -> dict[str, Any]:
+        """By `section.key`, every setting on which the resulting weights can depend."""
+        free = {"training": {"records_mib", "checkpoint_every"}, "kind": True}
+        sections = self.model_dump(mode="json", exclude=free)  # type: ignore[arg-type]
+        return {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}

@@ -9,15 +9,18 @@ from tpugraphs.cost_model import CostModel
 from tpugraphs.data.loading import RecordsLike, as_lazy
 from tpugraphs.data.selection import evaluation_split, of_kind, training_split
 from tpugraphs.errors import DivergenceError, InputError
-from tpugraphs.files import StrPath, make_folder
-from tpugraphs.models.storage import require_unclaimed
+from tpugraphs.files import StrPath
+from tpugraphs.training import processes
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.loop import fit
 from tpugraphs.training.recipe import Recipe
 from tpugraphs.training.recipe_files import read_recipe
+from tpugraphs.training.run_folder import RunFolder, request
+from tpugraphs.training.starting import settled
 from tpugraphs.training.survey import Surveyed, survey
 
 
+@processes.watching_peers()
 def train(
     records: RecordsLike,
     recipe: StrPath | None = None,
@@ -29,10 +32,14 @@ def train(
     init: CostModel | None = None,
     out: StrPath | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     skip_bad: bool = False,
     progress: bool = True,
 ) -> CostModel:
     """Trains a model. Records with no runtimes to compare are left out, with a warning.
+
+    All of JAX's devices are used. For several hosts, call `jax.distributed.initialize` first, and
+    then this function in the same way on each.
 
     Args:
         records: records, files or folders, all layout or all tile. Of a folder that holds
@@ -44,8 +51,11 @@ def train(
         valid: held-out records. The weights that rank them best are the ones returned.
         init: a model to continue from, which is not changed. Its `inputs` and `model` settings
             take the place of the recipe's.
-        out: a folder for the model and its metrics log.
-        overwrite: whether a model in `out` may be replaced.
+        out: a folder for the model, its metrics log and checkpoints. With one, Ctrl-C and SIGTERM
+            save the run before they stop it.
+        overwrite: whether a model or an unfinished run in `out` may be replaced.
+        resume: whether to go on from the last checkpoint in `out`, if there is one. The settings
+            and records must be those that the run began with.
         skip_bad: whether to go on, with a warning, without files that cannot be read.
         progress: whether to show a bar in terminals and notebooks.
 
@@ -56,8 +66,11 @@ def train(
     """
     if not 0 <= seed < 2**31:
         raise InputError(f"the seed must be from 0 to {2**31 - 1}, not {seed}.")
-    if folder := None if out is None else Path(out).expanduser():
-        require_unclaimed(folder, overwrite=overwrite)
+    if resume and out is None:
+        raise InputError("resume needs out, the folder of the run.")
+    folder = None
+    if out is not None:
+        folder = RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
     named = None if recipe is None else read_recipe(recipe, overrides or {}, "layout", steps)
     kind = init.kind if init else named.kind if named else None
     for_training, for_validation = training_split(of_kind(as_lazy(records), kind))
@@ -67,22 +80,22 @@ def train(
         for_validation = evaluation_split(of_kind(as_lazy(valid), training[0].kind))
     held_out = check(for_validation, "validate on", required=valid is not None)
 
-    settings = recipe_for(training[0], recipe, overrides, steps)
-    if init is not None:
-        settings = settings.model_copy(update=_inherited(init))
+    settings = settled(recipe_for(training[0], recipe, overrides, steps), training, init)
     for record in [training[0], *held_out[:1]]:
         _require_kind(record, settings.kind, "the recipe" if init is None else "the init model")
-    if folder is not None:
-        make_folder(folder)
-
+    job = training, held_out, settings, int(seed), init
+    asked = request(*job)
+    processes.require_same(asked, "settings or records")
+    if folder is None:
+        return fit(*job, MetricsLog(None), progress)
+    if finished := folder.begin(asked):
+        return finished
     try:
-        model = fit(training, held_out, settings, int(seed), init, MetricsLog(folder), progress)
+        model = fit(*job, MetricsLog(folder.path), progress, folder.checkpoints)
     except DivergenceError as error:
-        if folder is not None:
-            error.model.save(folder, overwrite=overwrite)
+        folder.save(error.model, finished=False)
         raise
-    if folder is not None:
-        model.save(folder, overwrite=overwrite)
+    folder.save(model, finished=True)
     return model
 
 
@@ -93,10 +106,6 @@ def recipe_for(
     settings = read_recipe(recipe or record.kind, overrides or {}, record.kind, steps)
     _require_kind(record, settings.kind, "the recipe")
     return settings
-
-
-def _inherited(model: CostModel) -> dict[str, Any]:
-    return {key: getattr(model._description, key) for key in ("kind", "inputs", "model")}
 
 
 def _require_kind(record: Surveyed, kind: str, owner: str) -> None:

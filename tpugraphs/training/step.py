@@ -1,6 +1,5 @@
-"""The objective, and one step of the optimiser."""
+"""One step of the optimiser, on all devices."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,71 +8,52 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
-from tpugraphs import losses
 from tpugraphs.models.architecture import Architecture, Weights
 from tpugraphs.models.compilation import compiled
-from tpugraphs.models.network import Dropout
-from tpugraphs.models.rows import gather, sum_into
-from tpugraphs.training.batches import Batch
-from tpugraphs.training.recipe import TrainingSettings
-
-_RANKING_LOSSES = {
-    "pairwise_hinge": losses.pairwise_hinge,
-    "pairwise_logistic": losses.pairwise_logistic,
-    "list_mle": losses.list_mle,
-}
-
-
-@dataclass(frozen=True)
-class Objective:
-    architecture: Architecture
-    loss: str
-    mse_weight: float
-    dropout: float
-
-    def scores(self, weights: Weights, batch: Batch, key: Array) -> Array:
-        """`[graphs, configs]`."""
-        dropout = Dropout(self.dropout, key) if self.dropout else None
-        costs = self.architecture.network(weights)(batch.plan, dropout=dropout).costs
-        # Centred node by node: in float32, the sum would bury the differences between configs.
-        last = batch.plan.layers[-1]
-        means = sum_into(costs * last.shares, last.nodes, len(batch.graphs))
-        centred = gather(costs, batch.readout) - means[:, None]
-        return sum_into(centred, batch.graphs, len(batch.where))
-
-    def __call__(self, weights: Weights, batch: Batch, key: Array) -> Array:
-        scores, where = self.scores(weights, batch, key), jnp.asarray(batch.where)
-        error = losses.mse(scores, jnp.asarray(batch.log_ratios), where)
-        if self.loss == "mse":
-            return error
-        loss = _RANKING_LOSSES[self.loss](scores, jnp.asarray(batch.ranks), where)
-        return loss + self.mse_weight * error if self.mse_weight else loss
+from tpugraphs.segment.objective import Batch, Objective, Scored
+from tpugraphs.training.devices import SAME, SPLIT
+from tpugraphs.training.recipe import Recipe
 
 
 class StepResult(NamedTuple):
-    """The loss and the gradient norm are those of the weights before the step."""
+    """The loss, the gradient norm and the scores are those of the weights before the step."""
 
     weights: Weights
     moments: Any
     loss: Array
     gradient_norm: Array
+    scored: Scored
+
+
+class _Rates(NamedTuple):
+    """Arguments, not constants, so that runs which differ only in these share compiled code."""
+
+    learning_rate: float
+    weight_decay: float
+    clip_norm: float
+    head_only: bool
 
 
 class Optimiser:
     """AdamW with clipping, under a linear warm-up and a cosine decay."""
 
-    def __init__(self, architecture: Architecture, settings: TrainingSettings, seed: int) -> None:
+    def __init__(self, architecture: Architecture, recipe: Recipe, mesh: Mesh, seed: int) -> None:
+        settings = recipe.training
         self._objective = Objective(
             architecture, settings.loss, settings.mse_weight, settings.dropout
         )
-        self._settings = settings
+        self._recipe = recipe
+        self._mesh = mesh
         self._seed = seed
 
     def learning_rate(self, step: int) -> float:
-        """For the steps 0 to `steps - 1`, none of which gets a rate of zero."""
-        steps, peak = self._settings.steps, self._settings.learning_rate
-        warmup = int(self._settings.warmup * steps)
+        """No step gets a rate of zero. Tuning the head has a rise and decay of its own."""
+        settings, steps = self._recipe.training, self._recipe.encoder_steps
+        if step >= steps:
+            step, steps = step - steps, max(settings.steps - steps, 1)
+        warmup, peak = int(settings.warmup * steps), settings.learning_rate
         if step < warmup:
             return peak * (step + 1) / (warmup + 1)
         return peak * float(1 + np.cos(np.pi * (step - warmup) / (steps - warmup))) / 2
@@ -82,9 +62,27 @@ class Optimiser:
         return _start(self._objective.architecture, weights)
 
     def step(self, weights: Weights, moments: Any, batch: Batch, step: int) -> StepResult:
-        # As arguments, not constants, so that runs which differ only in these share compiled code.
-        rates = self.learning_rate(step), self._settings.weight_decay, self._settings.clip_norm
-        return _step(self._objective, weights, moments, batch, rates, self._seed, step)
+        settings = self._recipe.training
+        rates = _Rates(
+            self.learning_rate(step),
+            settings.weight_decay,
+            settings.clip_norm,
+            self._recipe.tunes_head(step),
+        )
+        return _step(self._objective, self._mesh, weights, moments, batch, rates, self._seed, step)
+
+
+def loss_and_gradients(
+    objective: Objective, mesh: Mesh, weights: Weights, batch: Batch, key: Array
+) -> tuple[tuple[Array, Scored], Weights]:
+    """Each device scores its own lists. The loss is over all of them, however they are split."""
+    score = jax.shard_map(objective.score, mesh=mesh, in_specs=(SAME, SPLIT, SAME), out_specs=SPLIT)
+
+    def loss(trainable: Weights) -> tuple[Array, Scored]:
+        scored = score(weights | trainable, batch, key)
+        return objective.compare(scored.scores, batch), scored
+
+    return jax.value_and_grad(loss, has_aux=True)(_trainable(objective.architecture, weights))
 
 
 def _transformation(rate: float, weight_decay: float, clip_norm: float) -> Any:
@@ -98,7 +96,7 @@ def _transformation(rate: float, weight_decay: float, clip_norm: float) -> Any:
 
 
 def _trainable(architecture: Architecture, weights: Weights) -> Weights:
-    return {name: weights[name] for name in architecture.trainable()}
+    return {name: weights[name] for name in sorted(architecture.trainable())}
 
 
 @partial(compiled, static_argnums=0)
@@ -106,21 +104,26 @@ def _start(architecture: Architecture, weights: Weights) -> Any:
     return _transformation(0, 0, 0).init(_trainable(architecture, weights))
 
 
-@partial(compiled, static_argnums=0)
+@partial(compiled, static_argnums=(0, 1))
 def _step(
     objective: Objective,
+    mesh: Mesh,
     weights: Weights,
     moments: Any,
     batch: Batch,
-    rates: tuple[float, float, float],
+    rates: _Rates,
     seed: int,
     step: int,
 ) -> StepResult:
     key = jax.random.fold_in(jax.random.key(seed), step)
-    trainable = _trainable(objective.architecture, weights)
-    loss, gradients = jax.value_and_grad(lambda own: objective(weights | own, batch, key))(
-        trainable
-    )
-    updates, moments = _transformation(*rates).update(gradients, moments, trainable)
+    (loss, scored), gradients = loss_and_gradients(objective, mesh, weights, batch, key)
+    trainable, head = _trainable(objective.architecture, weights), objective.architecture.head()
+    transformation = _transformation(rates.learning_rate, rates.weight_decay, rates.clip_norm)
+    updates, moments = transformation.update(gradients, moments, trainable)
+    # Without a gradient, momentum and decay would still move the encoder away from the table.
+    updates = {
+        name: update if name in head else jnp.where(rates.head_only, 0, update)
+        for name, update in updates.items()
+    }
     updated = weights | optax.apply_updates(trainable, updates)
-    return StepResult(updated, moments, loss, optax.tree.norm(gradients))
+    return StepResult(updated, moments, loss, optax.tree.norm(gradients), scored)

@@ -1,0 +1,82 @@
+"""How well each variant of Graph Segment Training learns, and at what cost.
+
+    python -m benchmarks.segments DATA WORK_FOLDER
+
+First on a planted rule, with generated graphs. Then on the `xla/default/train` programs, unpruned,
+with one left out. Finished runs are kept in the work folder, so the command resumes. Exits with 1
+if a target is missed.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import tpugraphs as tg
+from benchmarks.commands import read_log, require, run
+from benchmarks.stand_ins import planted_record
+from benchmarks.variants import VARIANTS
+
+
+def planted_tau(variant: str) -> float:
+    """Graphs of 1,000 nodes, in segments of 100, so that a segment holds a tenth of the rule."""
+    records = [planted_record(seed, nodes=1000, configs=500) for seed in range(25)]
+    overrides = VARIANTS[variant] | {"segments.nodes": 100, "training.configs_per_graph": 64}
+    model = tg.train(records[:20], "gst", overrides=overrides)
+    return float(tg.evaluate(model, records[20:]).kendall_tau.mean())
+
+
+def left_out_run(data: Path, left_out: str, variant: str, seed: int, work: Path) -> dict[str, Any]:
+    out, cache = work / f"{variant}, seed {seed}", str(work / "cache")
+    if (kept := out / "figures.json").exists():
+        return json.loads(kept.read_text())
+    files = sorted(data.glob("npz/layout/xla/default/train/*.npz"))
+    (target,) = (file for file in files if file.name.startswith(left_out))
+    files.remove(target)
+    changes = [f"--set={key}={value}" for key, value in VARIANTS[variant].items()]
+    flags = ["--recipe=gst", f"--seed={seed}", f"--out={out}", "--overwrite"]
+    training = run("train", *files, *flags, *changes, cache=cache)
+    scored = run("evaluate", target, "--model", out, cache=cache).result
+    log = pd.DataFrame(read_log(out))
+    figures = {
+        "variant": variant,
+        # The median leaves out compilation, and the steps that tune the head.
+        "step_ms": 1000 * (log.seconds.diff() / log.step.diff()).median(),
+        "seconds": training.seconds,
+        "peak_gib": training.gibibytes,
+        "hit_rate": statistics.fmean(log.get("hit_rate", [float("nan")])),
+        "tau": scored["mean"]["kendall_tau"],
+    }
+    kept.write_text(json.dumps(figures))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--left-out", default="resnet50")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    planted = {variant: planted_tau(variant) for variant in ("GST", "+EFD")}
+    print("tau on unseen planted graphs:", planted, flush=True)
+    runs = pd.DataFrame(
+        left_out_run(arguments.data, arguments.left_out, variant, seed, arguments.work)
+        for seed in range(arguments.seeds)
+        for variant in VARIANTS
+    ).groupby("variant", sort=False)
+    print(runs.mean().assign(tau_std=runs.tau.std(), peak_gib=runs.peak_gib.max()).round(3))
+    require(
+        {
+            "a planted tau above 0.8": planted["+EFD"] > 0.8,
+            "a planted tau within 0.05 of plain GST's": planted["+EFD"] > planted["GST"] - 0.05,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Running a command as one of several processes."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from typer import Option
+
+from tpugraphs.cli.output import report_failure
+from tpugraphs.errors import InputError
+
+Distributed = Annotated[
+    bool, Option("--distributed", help="Join the other hosts of a TPU, Slurm or MPI job.")
+]
+Address = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Of process 0, where JAX cannot detect the job.")
+]
+Count = Annotated[int | None, Option(metavar="N", min=1, help="Processes in the job.")]
+Index = Annotated[int | None, Option(metavar="K", min=0, help="This one's number, from 0.")]
+Detection = Annotated[
+    str | None, Option(metavar="NAME", help="JAX's way to detect the job, or deactivate.")
+]
+
+# JAX aborts the others when process 0 leaves, so they get this long to give their own message.
+_GRACE_SECONDS = 2
+
+
+@contextmanager
+def joined(distributed: bool, **arguments: Any) -> Iterator[None]:
+    """Passes `arguments` to `jax.distributed.initialize`, unless there is no reason to call it."""
+    if not distributed and all(value is None for value in arguments.values()):
+        yield
+        return
+    import jax
+
+    address = arguments["coordinator_address"]
+    if address is not None and not address.rpartition(":")[2].isdecimal():
+        raise InputError(f"--coordinator-address {address}: write HOST:PORT, such as node1:8476.")
+    try:
+        jax.distributed.initialize(**arguments)
+    except ValueError as error:
+        raise InputError(
+            f"cannot join the other processes ({error}). Outside a TPU, Slurm or MPI job, give "
+            "--coordinator-address, --num-processes and --process-id."
+        ) from error
+    try:
+        yield
+    except Exception as error:
+        # An orderly exit would wait five minutes for processes that may never come.
+        status = report_failure(error)
+        sys.stdout.flush()
+        time.sleep(_GRACE_SECONDS * (jax.process_index() == 0))
+        os._exit(status)

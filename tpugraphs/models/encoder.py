@@ -1,0 +1,114 @@
+"""Running the network over a graph, for any number of configs, exactly and in bounded memory."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.configs import Configs
+from tpugraphs.inputs.chunks import Chunk, Planner
+from tpugraphs.inputs.padding import bucket_sizes, pad_plan, pad_rows, sizes_of
+from tpugraphs.inputs.plan import Plan, build_plan, readout
+from tpugraphs.inputs.prepared import PreparedGraph
+from tpugraphs.inputs.states import States
+from tpugraphs.models.architecture import Architecture, Weights
+from tpugraphs.models.compilation import compiled
+from tpugraphs.models.network import Output
+
+Sums = NDArray[np.float64]  # [configs, outputs]: the network's outputs, added up over the nodes.
+Normalisers = tuple[AnyArray, ...]  # [nodes, width] for each layer with attention.
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Takes distinct configs, and the context's share of each row of their option table."""
+
+    architecture: Architecture
+    weights: Weights
+    planner: Planner
+
+    def as_context(
+        self, graph: PreparedGraph, configs: Configs, shares: AnyArray
+    ) -> tuple[Sums, Normalisers]:
+        """The configs are their own context, whose normalisers are returned too."""
+        settings = self.architecture.settings
+        normalisers = tuple(
+            np.empty((len(graph), settings.width), np.float32)
+            for _ in range(settings.layers + 1 if settings.attention else 0)
+        )
+        sums = np.zeros((len(configs), settings.outputs))
+        for chunk in self.planner.chunks(graph, configs, settings.layers):
+            known: Normalisers = ()
+            # A layer's normaliser needs the earlier ones, so each takes a pass over the blocks.
+            while chunk.states is None and len(known) < len(normalisers):
+                known += (self._next_normaliser(chunk, configs, shares, known),)
+            used = self._add(sums, chunk, configs, shares, known)
+            for whole, part in zip(normalisers, used, strict=True):
+                whole[chunk.nodes] = np.asarray(part)[: len(chunk.graph)]
+        return sums, normalisers
+
+    def in_context(
+        self, graph: PreparedGraph, configs: Configs, shares: AnyArray, normalisers: Normalisers
+    ) -> Sums:
+        settings = self.architecture.settings
+        sums = np.zeros((len(configs), settings.outputs))
+        for chunk in self.planner.chunks(graph, configs, settings.layers):
+            known = tuple(normaliser[chunk.nodes] for normaliser in normalisers)
+            self._add(sums, chunk, configs, shares, known)
+        return sums
+
+    def _add(
+        self, sums: Sums, chunk: Chunk, configs: Configs, shares: AnyArray, known: Normalisers
+    ) -> tuple[Array, ...]:
+        """Adds the chunk's nodes to `sums`, and returns the normalisers that it used."""
+        for block, states in self.planner.blocks(chunk, configs, self.architecture.settings.layers):
+            output = _output(self.architecture, self.weights, *_padded(states, shares, known))
+            sums[block] += _sum_over_nodes(readout(states), output.values)
+        return output.normalisers
+
+    def _next_normaliser(
+        self, chunk: Chunk, configs: Configs, shares: AnyArray, known: Normalisers
+    ) -> AnyArray:
+        settings = self.architecture.settings
+        total = np.zeros((len(chunk.graph), settings.width))
+        for _, states in self.planner.blocks(chunk, configs, settings.layers):
+            mean = _normaliser(self.architecture, self.weights, *_padded(states, shares, known))
+            total += np.asarray(mean, np.float64)[: len(total)] * len(states.configs)
+        return (total / len(configs)).astype(np.float32)
+
+
+def _sum_over_nodes(states: AnyArray, values: Array) -> Sums:
+    """In float32, a sum over thousands of nodes would bury the differences between configs."""
+    nodes, configs = states.shape
+    if values.shape[1] == 1:
+        return np.asarray(values).take(states).sum(axis=0, dtype=np.float64)[:, None]
+    # As a sparse product, so that no [nodes, configs, outputs] array is made.
+    starts = np.arange(configs + 1, dtype=np.int32) * nodes
+    picks = csr_array((np.ones(states.size), states.T.ravel(), starts), (configs, len(values)))
+    return picks @ np.asarray(values, np.float64)
+
+
+def _padded(states: States, shares: AnyArray, known: Normalisers) -> tuple[Plan, Normalisers]:
+    plan = build_plan(states, shares)
+    sizes = bucket_sizes(sizes_of(plan))
+    return pad_plan(plan, sizes), tuple(pad_rows(array, sizes.nodes) for array in known)
+
+
+@partial(compiled, static_argnums=0)
+def _output(
+    architecture: Architecture, weights: Weights, plan: Plan, known: tuple[Any, ...]
+) -> Output:
+    return architecture.network(weights)(plan, known)
+
+
+@partial(compiled, static_argnums=0)
+def _normaliser(
+    architecture: Architecture, weights: Weights, plan: Plan, known: tuple[Any, ...]
+) -> Array:
+    """The compiler drops the layers after the one that is asked for."""
+    return architecture.network(weights)(plan, known).normalisers[len(known)]

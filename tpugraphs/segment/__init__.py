@@ -1,0 +1,1 @@
+"""Graph Segment Training: partitions, the history table, and the objective."""

@@ -1,0 +1,106 @@
+"""Splitting a graph's nodes into segments of a capped size."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+
+import numpy as np
+from scipy.sparse import coo_array, csr_array
+from scipy.sparse.csgraph import connected_components
+
+from tpugraphs.data.arrays import AnyArray, starts_of
+from tpugraphs.files import cache_folder, write_atomically
+from tpugraphs.inputs.prepared import Partitioner
+
+_CACHE_VERSION = 1
+_FEWEST_NODES_CACHED = 4096  # Below this, METIS is as quick as the disk.
+# METIS lets a part exceed the average by 3%, so it is asked for parts that much smaller.
+_FILL = 0.97
+# Asked for parts of a few nodes, METIS runs out of nodes and complains on standard output.
+_FEWEST_NODES_PER_PART = 32
+_metis_lock = threading.Lock()  # It keeps one random state for the whole process.
+
+
+def partition(nodes: int, edges: AnyArray, cap: int, method: Partitioner) -> AnyArray:
+    """`[nodes]`: each node's segment, numbered from 0 without gaps. None has over `cap` nodes.
+
+    >>> partition(5, np.array([[0, 4], [1, 3]]), 2, "ranges").tolist()
+    [0, 0, 1, 1, 2]
+    >>> partition(5, np.array([[0, 4], [1, 3]]), 2, "metis").tolist()
+    [0, 1, 2, 1, 0]
+    """
+    if method == "ranges" or nodes <= cap:
+        return np.arange(nodes, dtype=np.int32) // cap
+    if nodes < _FEWEST_NODES_CACHED:
+        return _by_metis(nodes, edges, cap)
+    asked = f"{_CACHE_VERSION} {version('pymetis')} {nodes} {cap} ".encode()
+    name = hashlib.sha256(asked + edges.astype("<i8").tobytes()).hexdigest()
+    path = cache_folder() / "partitions" / name
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored == _with_checksum(stored[: 4 * nodes]):
+            return np.frombuffer(stored, "<i4", nodes)
+    labels = _by_metis(nodes, edges, cap)
+    with suppress(OSError):  # A read-only cache only makes this slower.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, _with_checksum(labels.astype("<i4").tobytes()), durable=False)
+    return labels
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
+
+
+def _by_metis(nodes: int, edges: AnyArray, cap: int) -> AnyArray:
+    """Small pieces are packed together, so a graph of small components loses no edge."""
+    labels = np.empty(nodes, np.int32)
+    segment, size = 0, 0
+    for piece in _pieces(_undirected(nodes, edges), cap):
+        if size + len(piece) > cap:
+            segment, size = segment + 1, 0
+        labels[piece] = segment
+        size += len(piece)
+    return labels
+
+
+def _undirected(nodes: int, edges: AnyArray) -> "csr_array[np.float32]":
+    """Symmetric, and without self-loops or repeats, any of which can crash METIS."""
+    edges = edges[edges[:, 0] != edges[:, 1]]
+    rows, columns = np.concatenate([edges, edges[:, ::-1]]).T
+    return coo_array((np.ones(len(rows), np.float32), (rows, columns)), (nodes, nodes)).tocsr()
+
+
+def _pieces(adjacency: "csr_array[np.float32]", cap: int) -> Iterator[AnyArray]:
+    """Components, with those above the cap split until they fit. METIS sees only connected ones."""
+    _, components = connected_components(adjacency, directed=False)
+    for component in _groups(components):
+        if len(component) <= cap:
+            yield component
+            continue
+        within = adjacency[component][:, component]
+        for part in _split(within, cap):
+            pieces = [slice(None)] if len(part) <= cap else _pieces(within[part][:, part], cap)
+            yield from (component[part[piece]] for piece in pieces)
+
+
+def _split(adjacency: "csr_array[np.float32]", cap: int) -> list[AnyArray]:
+    """Parts that are each well below the whole, though some may still exceed the cap."""
+    import pymetis
+
+    nodes = adjacency.shape[0]
+    count = max(2, min(int(np.ceil(nodes / cap / _FILL)), nodes // _FEWEST_NODES_PER_PART))
+    index = pymetis.zero_copy_dtype()
+    graph = pymetis.CSRAdjacency(adjacency.indptr.astype(index), adjacency.indices.astype(index))
+    with _metis_lock:
+        found = pymetis.part_graph(count, graph, options=pymetis.Options(seed=0))
+    parts = _groups(np.asarray(found.vertex_part))
+    # A hub can leave nearly everything in one part.
+    return parts if max(map(len, parts)) <= 0.75 * nodes else np.array_split(np.arange(nodes), 2)
+
+
+def _groups(labels: AnyArray) -> list[AnyArray]:
+    """The indices that bear each label that occurs."""
+    counts = np.bincount(labels)
+    return np.split(np.argsort(labels, kind="stable"), starts_of(counts[counts > 0])[1:-1])

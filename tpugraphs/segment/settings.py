@@ -1,0 +1,20 @@
+"""The `segments` section of a recipe."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tpugraphs.inputs.prepared import Partitioner
+from tpugraphs.settings import Settings
+
+
+class SegmentSettings(Settings):
+    when: Literal["auto", "always", "never"]
+    nodes: int = Field(ge=1)
+    partition: Partitioner
+    per_step: int = Field(ge=1, le=4096)
+    keep: float = Field(ge=0, le=1)
+    history: bool
+    pool_visits: int = Field(ge=1)
+    table_mib: float = Field(ge=0)
+    head_tuning: float = Field(ge=0, lt=1)

@@ -1,0 +1,136 @@
+"""Saving all that a run needs in order to go on, through Orbax.
+
+Each process saves its own table, and a copy of the rest, in a folder of its own. So hosts need no
+shared disk, and a save waits for no other process.
+"""
+
+import json
+import logging
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tpugraphs.errors import InputError
+from tpugraphs.models.architecture import Weights
+from tpugraphs.training import processes
+from tpugraphs.training.devices import own_copy
+from tpugraphs.training.log import MetricsLog
+from tpugraphs.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from orbax.checkpoint import Checkpointer
+
+FOLDER_NAME = "checkpoints"
+# A process can die one save behind the others, so the save before the last must still be there.
+_SAVES_KEPT = 2
+_log = logging.getLogger(__name__)
+
+
+class Kept(NamedTuple):
+    weights: Weights
+    step: int
+    error: float = 0.0  # On the validation records.
+
+
+@dataclass
+class RunState:
+    """After `step` steps. That number is also the sampler's whole position."""
+
+    step: int
+    weights: Weights
+    moments: Any
+    sound: Kept  # The last weights whose loss was finite.
+    best: Kept | None
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder.absolute() / FOLDER_NAME / f"process-{jax.process_index()}"
+
+    def save(self, state: RunState, trainer: Trainer, log: MetricsLog) -> None:
+        kept = {name: k for name in ("sound", "best") if (k := getattr(state, name))}
+        facts = {"log": log.state()} | {name: [k.step, k.error] for name, k in kept.items()}
+        tree = {
+            "weights": state.weights,
+            "moments": _by_name(state.moments),
+            **{name: k.weights for name, k in kept.items()},
+        }
+        tree = jax.device_get(own_copy(tree))
+        tree |= {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+        if table := trainer.table.arrays():
+            tree["table"] = table
+        # Orbax writes under another name and renames, so a step's folder is always whole.
+        with _checkpointer() as checkpointer:
+            checkpointer.save(self._folder / str(state.step), tree)
+        self._keep_only(self.steps()[-_SAVES_KEPT:])
+
+    def restore(self, trainer: Trainer, log: MetricsLog) -> RunState | None:
+        """The last state that every process saved, if there is one."""
+        common = set.intersection(*map(set, processes.gather([self.steps()])))
+        step = max(common, default=0)
+        state = processes.together(lambda: self._read(step, trainer, log) if step else None)
+        self._keep_only([saved for saved in self.steps() if saved <= step])
+        if state:
+            _log.info("Resuming at step %d.", step)
+        return state
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+
+    def discard(self) -> None:
+        self._keep_only([])
+        for folder in (self._folder, self._folder.parent):
+            try:
+                folder.rmdir()
+            except OSError:  # There is none, or another process has yet to empty it.
+                return
+
+    def _read(self, step: int, trainer: Trainer, log: MetricsLog) -> RunState:
+        path = self._folder / str(step)
+        try:
+            with _checkpointer() as checkpointer:
+                tree = checkpointer.restore(path)
+            facts, weights = json.loads(tree["facts"].tobytes()), tree["weights"]
+            blank = jax.eval_shape(trainer.optimiser.start, weights)
+            moments = jax.tree.unflatten(
+                jax.tree.structure(blank), [tree["moments"][name] for name in _by_name(blank)]
+            )
+        except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
+            cause = str(error).partition("\n")[0][:200]
+            raise InputError(
+                f"{path}: is damaged ({cause}). Delete that folder, and --resume goes back to the "
+                "checkpoint before it."
+            ) from error
+        trainer.table.restore(tree.get("table", {}))
+        log.restore(facts["log"])
+        sound = Kept(jax.device_put(tree["sound"]), *facts["sound"])
+        best = Kept(jax.device_put(tree["best"]), *facts["best"]) if "best" in facts else None
+        return RunState(step, weights, moments, sound, best)
+
+    def _keep_only(self, steps: list[int]) -> None:
+        """Also removes what a killed save left. Renaming keeps half a step from being read."""
+        for path in list(self._folder.glob("*")):
+            if not (path.name.isdecimal() and int(path.name) in steps):
+                shutil.rmtree(path.rename(path.with_name(f"old-{uuid.uuid4().hex}")), True)
+
+
+def _by_name(moments: Any) -> dict[str, Any]:
+    """Names, not positions, so that a checkpoint outlives changes in the order of the leaves."""
+    leaves = jax.tree.leaves_with_path(moments)
+    return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
+
+
+def _checkpointer() -> "Checkpointer":
+    import orbax.checkpoint as ocp  # It takes a second, which a short run need not spend.
+
+    index = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=index, active_processes={index}, barrier_sync_key_prefix=f"process-{index}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,0 +1,81 @@
+"""What a run starts from: the recipe as it applies here, and the first model."""
+
+import logging
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import jax
+import numpy as np
+
+from tpugraphs.cost_model import CostModel
+from tpugraphs.errors import InputError
+from tpugraphs.inputs.features import value_moments, value_statistics
+from tpugraphs.models.storage import Description
+from tpugraphs.segment.cutting import cut
+from tpugraphs.training import processes
+from tpugraphs.training.examples import Examples
+from tpugraphs.training.memory import segmentation_for
+from tpugraphs.training.recipe import Recipe
+from tpugraphs.training.survey import Surveyed
+
+_GRAPHS_FOR_STATISTICS = 500
+_log = logging.getLogger(__name__)
+
+
+def settled(recipe: Recipe, records: Sequence[Surveyed], init: CostModel | None) -> Recipe:
+    """The recipe, fitted to the records, the model to continue from, and the devices."""
+    if init is None:
+        # An extra that no record has would only get untrained weights.
+        available = {name for record in records for name in record.extras}
+        extras = tuple(name for name in recipe.inputs.extras if name in available)
+        recipe = recipe.changed("inputs", extras=extras)
+    else:
+        inherited = {key: getattr(init._description, key) for key in ("kind", "inputs", "model")}
+        recipe = recipe.model_copy(update=inherited)
+    if recipe.segments.head_tuning and recipe.model.readout != "pooled":
+        raise InputError(
+            'segments.head_tuning needs a model whose readout is "pooled": summed costs have no '
+            "head to tune. Set model.readout=pooled, or segments.head_tuning=0."
+        )
+    asked, devices = recipe.training.graphs_per_step, jax.device_count()
+    if asked % devices:
+        recipe = recipe.changed("training", graphs_per_step=asked + -asked % devices)
+        _log.warning(
+            "training.graphs_per_step is raised from %d to %d, to share it among %d devices.",
+            asked,
+            recipe.training.graphs_per_step,
+            devices,
+        )
+    return recipe
+
+
+def describe(
+    records: Sequence[Surveyed], recipe: Recipe, seed: int, init: CostModel | None
+) -> Description:
+    earlier = [] if init is None else init._description.provenance.get("trained_on", [])
+    provenance = {
+        "tpugraphs": version("tpugraphs"),
+        "seed": seed,
+        "training": recipe.training.model_dump(),
+        "segments": recipe.segments.model_dump(),
+        "trained_on": sorted({*earlier, *(record.id for record in records)}),
+    }
+    return Description(
+        kind=recipe.kind,
+        inputs=recipe.inputs,
+        model=recipe.model,
+        segmentation=segmentation_for(recipe),
+        provenance=provenance,
+    )
+
+
+def untrained(description: Description, examples: Examples, seed: int) -> CostModel:
+    """Random weights, with the statistics of these graphs. Each process reads its own share."""
+    picked = range(0, len(examples), -(-len(examples) // _GRAPHS_FOR_STATISTICS))
+    own = []
+    for place in processes.own_share(len(picked)):
+        graph = examples[picked[place]].record.graph
+        nodes = cut(graph, description.inputs, description.segmentation).whole.features
+        own.append(value_moments(nodes).tolist())
+    statistics = value_statistics(np.array(processes.gather(own)))
+    return CostModel(description, description.architecture.initial_weights(seed, *statistics))

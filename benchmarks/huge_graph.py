@@ -2,9 +2,9 @@
 
     python -m benchmarks.huge_graph FILE WORK_FOLDER
 
-Each row is a process that trains twice, and measures the second run, whose code is compiled. A step's
-working memory is the process's peak in that run, less what it held before. That is measured in a
-further process, whose allocator gives freed memory back at once. Linux only. Exits with 1 if a
+Each row is a process that trains twice, and measures the second run, whose code is compiled. A
+step's working memory is the process's peak in that run, less what it held before. That is measured
+in a further process, whose allocator gives freed memory back at once. Linux only. Exits with 1 if a
 target is missed.
 """
 

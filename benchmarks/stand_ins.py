@@ -67,7 +67,7 @@ def write_kernel(path: Path, seed: int) -> None:
 
 
 def write_repeated(path: Path, source: tg.Record, nodes: int, configs: int) -> None:
-    """Copies of a real graph, joined into one. Each copy draws its own configs from the real ones."""
+    """Copies of a real graph, joined into one. Each draws its own configs from the real ones."""
     graph, rng = source.graph, np.random.default_rng(0)
     assert graph.node_config_ids is not None
     assert source.runtimes is not None

@@ -88,12 +88,23 @@ def save(path, arrays):
     return path
 
 
-def random_model(kind="layout", *, attention=True, layers=2, prune=True, hops=1, **planner):
+def random_model(
+    kind="layout",
+    *,
+    attention=True,
+    layers=2,
+    prune=True,
+    hops=1,
+    readout="sum",
+    segmentation=None,
+    **planner,
+):
     """Every weight is disturbed, so that no bias or scale hides a fault by being 0 or 1."""
     description = Description(
         kind=kind,
         inputs=InputSettings(prune=prune, hops=hops),
-        model=ModelSettings(width=16, layers=layers, attention=attention),
+        model=ModelSettings(width=16, layers=layers, attention=attention, readout=readout),
+        segmentation=segmentation,
         provenance={},
     )
     rng = np.random.default_rng(0)

@@ -22,7 +22,7 @@ def test_named_recipes_work_from_a_wheel(tmp_path):
     assert (tmp_path / "site/tpugraphs/py.typed").exists()
     code = (
         "from tpugraphs.training import recipe_files as files;"
-        "print(files.__file__, *(files.read_recipe(k, {}, '').kind for k in ('layout', 'tile')))"
+        "print(files.__file__, *(files.read_recipe(k, {}, '').kind for k in ('gst', 'tile')))"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)

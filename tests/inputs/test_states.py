@@ -6,15 +6,16 @@ from tests import generated
 from tpugraphs.inputs.chunks import Planner
 from tpugraphs.inputs.features import option_shares
 from tpugraphs.inputs.plan import build_plan
-from tpugraphs.inputs.prepared import InputSettings, prepare
+from tpugraphs.inputs.prepared import InputSettings
 from tpugraphs.inputs.states import shared_states
+from tpugraphs.segment.cutting import cut
 
 PRUNED, WHOLE = InputSettings(prune=True, hops=1), InputSettings(prune=False, hops=0)
 
 
 def assert_states_are_exact(record, settings, layers=3):
     """Two configs share a state if and only if they agree on every column within reach."""
-    graph = prepare(record.graph, settings)
+    graph = cut(record.graph, settings, None).whole
     states = shared_states(graph, record.configs, layers)
     adjacency = np.eye(len(graph))
     owners = np.repeat(np.arange(len(graph)), np.diff(graph.links.starts))
@@ -51,7 +52,7 @@ def test_states_of_a_real_graph_are_exact(real):
 @pytest.mark.parametrize("settings", [PRUNED, WHOLE])
 def test_chunks_cover_every_pair_once_within_the_limits(settings):
     record = generated.layout_record(0, nodes=90, configurable=30, configs=400)
-    graph, planner = prepare(record.graph, settings), Planner(max_pairs=6000, max_rows=3000)
+    graph, planner = cut(record.graph, settings, None).whole, Planner(max_pairs=6000, max_rows=3000)
     covered = np.zeros((len(graph), 400), int)
     for chunk in planner.chunks(graph, record.configs, 2):
         for block, states in planner.blocks(chunk, record.configs, 2):

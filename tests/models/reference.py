@@ -56,5 +56,10 @@ def reference_scores(model, graph, rows):
             sent = np.split(linear(f"rounds.{depth}.neighbours", shown), 2, axis=-1)
             own = linear(f"rounds.{depth}.own", shown)
             states = states + own + means[0] @ sent[0] + means[1] @ sent[1]
-    scores = linear("cost", gelu(linear("head", shown))).sum(axis=(1, 2))
+    scores = linear("cost", gelu(linear("head", shown))).sum(axis=1)
+    if settings.readout == "pooled":
+        pooled = scores - scores.mean(axis=0)
+        hidden = gelu(linear("pooled_head.hidden", pooled))
+        scores = linear("pooled_head.direct", pooled) + linear("pooled_head.output", hidden)
+    scores = scores[:, 0]
     return scores - scores.mean()

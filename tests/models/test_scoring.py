@@ -10,9 +10,8 @@ import tpugraphs as tg
 from tests import generated
 from tests.generated import assert_same_scores, random_model
 from tests.models.reference import reference_scores
-from tpugraphs.inputs import padding
 from tpugraphs.inputs.states import dense_states
-from tpugraphs.models import scoring
+from tpugraphs.models import encoder
 
 
 @pytest.fixture(params=["layout", "tile", "alexnet", "resnet50", "0a8a2b"])
@@ -40,7 +39,14 @@ def test_scores_match_a_plain_dense_network(record):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"attention": False}, {"prune": False}, {"hops": 0}, {"hops": 2, "layers": 3}, {"layers": 0}],
+    [
+        {"attention": False},
+        {"readout": "pooled"},
+        {"prune": False},
+        {"hops": 0},
+        {"hops": 2, "layers": 3},
+        {"layers": 0},
+    ],
     ids=str,
 )
 def test_other_settings_match_a_plain_dense_network(settings):
@@ -57,13 +63,8 @@ def test_chunking_changes_nothing(record, limits):
 
 
 def test_padding_changes_nothing(record, monkeypatch):
-    def exact_sizes(plan):
-        states = tuple(len(layer.nodes) for layer in plan.layers)
-        messages = tuple(len(sent.senders) for sent in plan.messages)
-        return padding.Sizes(len(plan.nodes.opcodes), states, messages)
-
     padded = scores_of(record)
-    monkeypatch.setattr(scoring, "bucket_sizes", exact_sizes)
+    monkeypatch.setattr(encoder, "bucket_sizes", lambda needed: needed)
     assert_same_scores(padded, scores_of(record))
 
 

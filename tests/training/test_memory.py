@@ -14,7 +14,7 @@ from tpugraphs.training import examples, prefetch
 
 
 def test_forgotten_graphs_are_freed_and_change_no_weight(tmp_path, monkeypatch):
-    def pool(record, real=examples.Pool):
+    def pool(record, real=examples.Measured):
         graphs.add(record.graph)
         most.append(len(graphs))
         return real(record)
@@ -23,15 +23,15 @@ def test_forgotten_graphs_are_freed_and_change_no_weight(tmp_path, monkeypatch):
         generated.save(tmp_path / f"data/{seed}.npz", generated.layout_arrays(seed))
     roomy = tg.train(tmp_path / "data", steps=30, overrides=generated.SMALL)
     graphs, most = weakref.WeakSet(), []
-    monkeypatch.setattr(examples, "Pool", pool)
-    monkeypatch.setattr(examples, "_BYTES_HELD", 1)
+    monkeypatch.setattr(examples, "Measured", pool)
+    none_held = generated.SMALL | {"records_mib": 0}
     gc.disable()  # A graph must go when it is dropped, not at some later collection.
     try:
-        tight = tg.train(tmp_path / "data", steps=30, overrides=generated.SMALL, out=tmp_path / "m")
+        tight = tg.train(tmp_path / "data", steps=30, overrides=none_held, out=tmp_path / "m")
     finally:
         gc.enable()
     assert len(most) > 30
-    assert max(most) <= 2 + prefetch._MOST_WORKERS
+    assert max(most) <= 4 + prefetch._MOST_WORKERS
     np.testing.assert_equal(
         *({k: np.asarray(v) for k, v in m._weights.items()} for m in (tight, roomy))
     )
@@ -49,7 +49,7 @@ def test_batches_are_built_ahead_in_order_but_not_far():
         return index
 
     built, second = [], threading.Event()
-    batches = prefetch.prefetched(build, 100)
+    batches = prefetch.prefetched(build, range(100))
     assert next(batches)[0] == 0
     assert second.wait(10)
     for expected in range(1, 20):

@@ -6,7 +6,7 @@ import pytest
 import tpugraphs as tg
 from tests import generated
 from tests.generated import SMALL, layout_arrays, layout_record
-from tpugraphs.training import loop
+from tpugraphs.training.step import Optimiser
 
 RECORDS = [layout_record(seed) for seed in range(6)]
 UNSEEN = [layout_record(seed) for seed in range(10, 15)]
@@ -87,13 +87,13 @@ def test_statistics_come_from_the_training_graphs_and_are_not_trained(layout_mod
 
 @pytest.mark.parametrize("bad_step", [0, 7, 10])
 def test_a_non_finite_loss_keeps_the_last_good_weights(tmp_path, monkeypatch, bad_step):
-    def step(optimiser, weights, moments, batch, index, real=loop.Optimiser.step):
+    def step(optimiser, weights, moments, batch, index, real=Optimiser.step):
         went_in.append(weights)
         result = real(optimiser, weights, moments, batch, index)
         return result._replace(loss=np.nan) if index == bad_step else result
 
     went_in = []
-    monkeypatch.setattr(loop.Optimiser, "step", step)
+    monkeypatch.setattr(Optimiser, "step", step)
     with pytest.raises(tg.DivergenceError, match="learning_rate") as caught:
         tg.train(RECORDS, steps=10, overrides=SMALL, out=tmp_path)
     for model in (caught.value.model, tg.CostModel.load(tmp_path)):

@@ -53,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger, handler = logging.getLogger("tpugraphs"), NoticeHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    logger.propagate = False  # Orbax gives the root logger a handler, which would repeat ours.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning  # type: ignore[assignment]
@@ -61,3 +62,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(report_failure(error))
     finally:
         logger.removeHandler(handler)
+        logger.propagate = True

@@ -19,7 +19,7 @@ class CutGraph:
 
     Attributes:
         segments: parts of `whole`. One without a configurable node adds the same to every score,
-            so it is left out, unless there is no other.
+            so it is left out.
     """
 
     whole: PreparedGraph
@@ -39,7 +39,8 @@ def cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None) 
 
 
 def _cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None) -> CutGraph:
-    kept, edges = prune(graph, inputs.reach)
+    has_choices = graph.node_config_ids is None or len(graph.node_config_ids) > 0
+    kept, edges = prune(graph, inputs.reach if has_choices else 0)
     if segmentation is None or len(kept) <= segmentation.above:
         whole = prepare(graph, kept, edges, inputs.extras)
         return CutGraph(whole, (whole,))
@@ -48,4 +49,4 @@ def _cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None)
     inside = labels[ends[:, 0]] == labels[ends[:, 1]]
     whole = prepare(graph, kept[np.argsort(labels, kind="stable")], edges[inside], inputs.extras)
     parts = [whole.part(slice(*run)) for run in pairwise(starts_of(np.bincount(labels)).tolist())]
-    return CutGraph(whole, tuple([p for p in parts if (p.columns >= 0).any()] or parts[:1]))
+    return CutGraph(whole, tuple(part for part in parts if (part.columns >= 0).any()))

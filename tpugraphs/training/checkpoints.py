@@ -1,4 +1,4 @@
-"""Saving all that a run needs in order to go on, through Orbax.
+"""Saving all that a run needs in order to go on.
 
 Each process saves its own table, and a copy of the rest, in a folder of its own. So hosts need no
 shared disk, and a save waits for no other process.
@@ -8,24 +8,21 @@ import json
 import logging
 import shutil
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tpugraphs.errors import InputError
 from tpugraphs.models.architecture import Weights
 from tpugraphs.training import processes
 from tpugraphs.training.devices import own_copy
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.trainer import Trainer
 
-if TYPE_CHECKING:
-    from orbax.checkpoint import Checkpointer
-
-FOLDER_NAME = "checkpoints"
+_FOLDER_NAME = "checkpoints"
 # A process can die one save behind the others, so the save before the last must still be there.
 _SAVES_KEPT = 2
 _log = logging.getLogger(__name__)
@@ -50,23 +47,20 @@ class RunState:
 
 class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder.absolute() / FOLDER_NAME / f"process-{jax.process_index()}"
+        self._folder = run_folder.absolute() / _FOLDER_NAME / f"process-{jax.process_index()}"
 
     def save(self, state: RunState, trainer: Trainer, log: MetricsLog) -> None:
+        # Orbax takes a second to import, which a short run need not spend.
+        from tpugraphs.training.checkpoint_files import write_checkpoint
+
         kept = {name: k for name in ("sound", "best") if (k := getattr(state, name))}
         facts = {"log": log.state()} | {name: [k.step, k.error] for name, k in kept.items()}
-        tree = {
-            "weights": state.weights,
-            "moments": _by_name(state.moments),
-            **{name: k.weights for name, k in kept.items()},
-        }
-        tree = jax.device_get(own_copy(tree))
-        tree |= {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
-        if table := trainer.table.arrays():
-            tree["table"] = table
-        # Orbax writes under another name and renames, so a step's folder is always whole.
-        with _checkpointer() as checkpointer:
-            checkpointer.save(self._folder / str(state.step), tree)
+        groups = {"weights": state.weights, "moments": _by_name(state.moments)}
+        groups |= {name: k.weights for name, k in kept.items()}
+        groups = jax.device_get(own_copy(groups)) | {"table": trainer.table.arrays()}
+        arrays = {f"{group}/{name}": a for group in groups for name, a in groups[group].items()}
+        arrays["facts/json"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        write_checkpoint(self._folder / str(state.step), arrays)
         self._keep_only(self.steps()[-_SAVES_KEPT:])
 
     def restore(self, trainer: Trainer, log: MetricsLog) -> RunState | None:
@@ -91,22 +85,17 @@ class Checkpoints:
                 return
 
     def _read(self, step: int, trainer: Trainer, log: MetricsLog) -> RunState:
-        path = self._folder / str(step)
-        try:
-            with _checkpointer() as checkpointer:
-                tree = checkpointer.restore(path)
-            facts, weights = json.loads(tree["facts"].tobytes()), tree["weights"]
-            blank = jax.eval_shape(trainer.optimiser.start, weights)
-            moments = jax.tree.unflatten(
-                jax.tree.structure(blank), [tree["moments"][name] for name in _by_name(blank)]
-            )
-        except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
-            cause = str(error).partition("\n")[0][:200]
-            raise InputError(
-                f"{path}: is damaged ({cause}). Delete that folder, and --resume goes back to the "
-                "checkpoint before it."
-            ) from error
-        trainer.table.restore(tree.get("table", {}))
+        from tpugraphs.training.checkpoint_files import read_checkpoint
+
+        tree: dict[str, Any] = defaultdict(dict)
+        for key, array in read_checkpoint(self._folder / str(step)).items():
+            group, _, name = key.partition("/")
+            tree[group][name] = array
+        facts, weights = json.loads(tree["facts"]["json"].tobytes()), tree["weights"]
+        blank = trainer.optimiser.start(weights)
+        leaves = [tree["moments"][name] for name in _by_name(blank)]
+        moments = jax.tree.unflatten(jax.tree.structure(blank), leaves)
+        trainer.table.restore(tree["table"])
         log.restore(facts["log"])
         sound = Kept(jax.device_put(tree["sound"]), *facts["sound"])
         best = Kept(jax.device_put(tree["best"]), *facts["best"]) if "best" in facts else None
@@ -123,14 +112,3 @@ def _by_name(moments: Any) -> dict[str, Any]:
     """Names, not positions, so that a checkpoint outlives changes in the order of the leaves."""
     leaves = jax.tree.leaves_with_path(moments)
     return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
-
-
-def _checkpointer() -> "Checkpointer":
-    import orbax.checkpoint as ocp  # It takes a second, which a short run need not spend.
-
-    index = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=index, active_processes={index}, barrier_sync_key_prefix=f"process-{index}"
-    )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)

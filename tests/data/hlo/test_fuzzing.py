@@ -11,9 +11,9 @@ import pytest
 import tpugraphs as tg
 from tpugraphs.data.conversion import npz_bytes
 from tpugraphs.data.hlo import messages
-from tpugraphs.inputs.prepared import prepare
 from tpugraphs.inputs.states import shared_states
 from tpugraphs.jax_internals import serialised_module
+from tpugraphs.segment.cutting import cut
 from tpugraphs.training.recipe_files import read_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:Newer than the dataset")
@@ -38,7 +38,7 @@ def assert_only_clear_errors(path, contents):
         path.write_bytes(content)
         try:
             for record in tg.load_all(path):
-                graph = prepare(record.graph, INPUTS)
+                graph = cut(record.graph, INPUTS, None).whole
                 assert not np.isinf(graph.features.values).any()
                 if len(record.configs):
                     shared_states(graph, record.configs, 2)

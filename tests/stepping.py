@@ -1,0 +1,82 @@
+"""Single steps of training, taken apart."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tests import generated
+from tpugraphs.segment.objective import Objective
+from tpugraphs.training.devices import own_rows
+from tpugraphs.training.examples import Examples
+from tpugraphs.training.memory import segmentation_for
+from tpugraphs.training.recipe_files import read_recipe
+from tpugraphs.training.step import loss_and_gradients
+from tpugraphs.training.trainer import Trainer
+
+SEGMENTED = {"prune": False, "when": "always", "segments.nodes": 10}
+_gradients = jax.jit(loss_and_gradients, static_argnums=(0, 1))
+
+
+class Outcome(NamedTuple):
+    loss: float
+    scores: Any
+    gradients: dict
+
+
+class Bench:
+    """A trainer for `generated.random_model`, with a list of each record in every step."""
+
+    def __init__(self, records, **overrides):
+        kind = records[0].kind
+        usual = {"layers": 2, "attention": True, "extras": [], "graphs_per_step": len(records)}
+        self.recipe = recipe = read_recipe(kind, generated.SMALL | usual | overrides, kind)
+        self.model = generated.random_model(
+            kind,
+            prune=recipe.inputs.prune,
+            hops=recipe.inputs.hops,
+            readout=recipe.model.readout,
+            segmentation=segmentation_for(recipe),
+        )
+        examples = Examples([partial(lambda r: r, record) for record in records], np.inf)
+        self.trainer = Trainer(self.model._description, examples, recipe, seed=0)
+        self.weights = self.trainer.devices.replicate(self.model._weights)
+        self.moments = self.trainer.devices.replicate(self.trainer.optimiser.start(self.weights))
+
+    def visits(self, step=0):
+        return [visit for device in self.trainer.inputs(step) for visit in device.visits]
+
+    def outcome(self, inputs=None, step=0):
+        """Fills the table as a step would, but changes no weight."""
+        batch = self.trainer.batch(self.weights, inputs or self.trainer.inputs(step), step)
+        architecture, dropout = self.model._description.architecture, self.recipe.training.dropout
+        objective = Objective(architecture, "pairwise_logistic", 0.1, dropout)
+        (loss, scored), gradients = _gradients(
+            objective, self.trainer.devices.mesh, self.weights, batch, jax.random.key(0)
+        )
+        where = batch.where if isinstance(batch.where, np.ndarray) else own_rows(batch.where)
+        lists = [row[kept] for row, kept in zip(own_rows(scored.scores), where, strict=True)]
+        centred = np.concatenate([scores - scores.mean() for scores in lists])
+        return Outcome(float(loss), centred, jax.device_get(gradients))
+
+    def step(self, step):
+        result = self.trainer.step(self.weights, self.moments, self.trainer.inputs(step), step)
+        self.weights, self.moments = result.weights, result.moments
+
+
+def assert_same_gradients(found, expected):
+    for name, gradient in expected.items():
+        largest = np.abs(gradient).max()
+        assert largest > 0, name
+        np.testing.assert_allclose(found[name], gradient, atol=1e-3 * largest, err_msg=name)
+
+
+def assert_same_outcome(found, expected):
+    np.testing.assert_allclose(found.loss, expected.loss, rtol=1e-4)
+    generated.assert_same_scores(found.scores, expected.scores)
+    assert_same_gradients(found.gradients, expected.gradients)
+
+
+def assert_same_weights(found, expected):
+    np.testing.assert_equal(jax.device_get(found._weights), jax.device_get(expected._weights))

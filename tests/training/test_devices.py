@@ -1,5 +1,6 @@
 """Several devices and several processes, against a single device."""
 
+import json
 import shutil
 import signal
 
@@ -50,8 +51,10 @@ def test_two_processes_give_the_gradients_and_scores_of_one(alone, tmp_path):
 
 def test_a_run_of_two_processes_outlives_the_death_of_either(tmp_path):
     data, settings = write_data(tmp_path / "data"), {"steps": 60, "graphs_per_step": 1, "every": 20}
-    with started_pair(train_command(data, tmp_path / "calm", **settings)) as pair:
-        assert all("raised from 1 to 2" in finish(process) for process in pair)
+    with started_pair([*train_command(data, tmp_path / "calm", **settings), "--json"]) as pair:
+        printed = [process.communicate(timeout=240) for process in pair]
+    assert all("raised from 1 to 2" in errors for _, errors in printed)
+    assert (json.loads(printed[0][0])["steps"], printed[1][0]) == (60, "")
 
     # Each process has a disk of its own.
     outs = [tmp_path / "first", tmp_path / "second"]

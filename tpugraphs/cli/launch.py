@@ -1,7 +1,6 @@
 """Running a command as one of several processes."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,11 +45,16 @@ def joined(distributed: bool, **arguments: Any) -> Iterator[None]:
             f"cannot join the other processes ({error}). Outside a TPU, Slurm or MPI job, give "
             "--coordinator-address, --num-processes and --process-id."
         ) from error
+    # Gloo reports its connections on standard output, which is for results.
+    results = os.dup(1)
+    os.dup2(2, 1)
     try:
         yield
     except Exception as error:
         # An orderly exit would wait five minutes for processes that may never come.
         status = report_failure(error)
-        sys.stdout.flush()
         time.sleep(_GRACE_SECONDS * (jax.process_index() == 0))
         os._exit(status)
+    finally:
+        os.dup2(results, 1)
+        os.close(results)

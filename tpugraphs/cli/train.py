@@ -64,8 +64,8 @@ def train(
             resume=resume,
             skip_bad=skip_bad,
         )
-        if processes.is_first():
-            _report(model, out, as_json)
+    if processes.is_first():
+        _report(model, out, as_json)
 
 
 def _report(model: "tg.CostModel", out: Path, as_json: bool) -> None:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-tfgnn lint
+.PHONY: install demo test test-tfgnn lint pretrained
 
 install: .venv/installed
 
@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/tpugraphs demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 .venv-tfgnn/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-tfgnn
@@ -29,3 +29,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Trains the shipped model again. TPUGRAPHS_DATA must name the sample: see docs/model-card.md.
+pretrained: install
+	$(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/npz/layout/xla/default/train" \
+		--out tpugraphs/pretrained/layout --overwrite
+	rm tpugraphs/pretrained/layout/run.json tpugraphs/pretrained/layout/metrics.jsonl

@@ -8,8 +8,8 @@ if a target is missed.
 """
 
 import argparse
-import json
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import pandas as pd
 
 import tpugraphs as tg
 from benchmarks.commands import read_log, require, run
+from benchmarks.folds import kept
 from benchmarks.stand_ins import planted_record
 from benchmarks.variants import VARIANTS
 
@@ -25,14 +26,12 @@ def planted_tau(variant: str) -> float:
     """Graphs of 1,000 nodes, in segments of 100, so that a segment holds a tenth of the rule."""
     records = [planted_record(seed, nodes=1000, configs=500) for seed in range(25)]
     overrides = VARIANTS[variant] | {"segments.nodes": 100, "training.configs_per_graph": 64}
-    model = tg.train(records[:20], "gst", overrides=overrides)
+    model = tg.train(records[:20], "gst", steps=600, overrides=overrides | {"learning_rate": 3e-3})
     return float(tg.evaluate(model, records[20:]).kendall_tau.mean())
 
 
 def left_out_run(data: Path, left_out: str, variant: str, seed: int, work: Path) -> dict[str, Any]:
     out, cache = work / f"{variant}, seed {seed}", str(work / "cache")
-    if (kept := out / "figures.json").exists():
-        return json.loads(kept.read_text())
     files = sorted(data.glob("npz/layout/xla/default/train/*.npz"))
     (target,) = (file for file in files if file.name.startswith(left_out))
     files.remove(target)
@@ -41,7 +40,7 @@ def left_out_run(data: Path, left_out: str, variant: str, seed: int, work: Path)
     training = run("train", *files, *flags, *changes, cache=cache)
     scored = run("evaluate", target, "--model", out, cache=cache).result
     log = pd.DataFrame(read_log(out))
-    figures = {
+    return {
         "variant": variant,
         # The median leaves out compilation, and the steps that tune the head.
         "step_ms": 1000 * (log.seconds.diff() / log.step.diff()).median(),
@@ -50,8 +49,6 @@ def left_out_run(data: Path, left_out: str, variant: str, seed: int, work: Path)
         "hit_rate": statistics.fmean(log.get("hit_rate", [float("nan")])),
         "tau": scored["mean"]["kendall_tau"],
     }
-    kept.write_text(json.dumps(figures))
-    return figures
 
 
 def main() -> None:
@@ -59,13 +56,18 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--left-out", default="resnet50")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
 
     planted = {variant: planted_tau(variant) for variant in ("GST", "+EFD")}
     print("tau on unseen planted graphs:", planted, flush=True)
     runs = pd.DataFrame(
-        left_out_run(arguments.data, arguments.left_out, variant, seed, arguments.work)
+        kept(
+            arguments.work / f"{variant}, seed {seed}" / "figures.json",
+            partial(
+                left_out_run, arguments.data, arguments.left_out, variant, seed, arguments.work
+            ),
+        )
         for seed in range(arguments.seeds)
         for variant in VARIANTS
     ).groupby("variant", sort=False)

@@ -1,5 +1,6 @@
 """Seeded graphs with planted runtimes. They test code; they say nothing about accuracy on TPUs."""
 
+from dataclasses import fields
 from itertools import permutations
 
 import numpy as np
@@ -7,9 +8,8 @@ import numpy as np
 import tpugraphs as tg
 from tpugraphs.data.opcodes import OPCODE_IDS
 from tpugraphs.inputs.chunks import Planner
-from tpugraphs.inputs.prepared import InputSettings
-from tpugraphs.models.network import ModelSettings
-from tpugraphs.models.storage import Description
+from tpugraphs.models.description import Description
+from tpugraphs.training.recipe_files import read_recipe
 
 SMALL = {"width": 16, "training.configs_per_graph": 32}
 ORDERS = np.array([[*order, -1, -1, -1] for order in permutations(range(3))])
@@ -88,22 +88,15 @@ def save(path, arrays):
     return path
 
 
-def random_model(
-    kind="layout",
-    *,
-    attention=True,
-    layers=2,
-    prune=True,
-    hops=1,
-    readout="sum",
-    segmentation=None,
-    **planner,
-):
+def random_model(kind="layout", *, recipe=None, segmentation=None, **settings):
     """Every weight is disturbed, so that no bias or scale hides a fault by being 0 or 1."""
+    planner = {f.name: settings.pop(f.name) for f in fields(Planner) if f.name in settings}
+    usual = {"width": 16, "layers": 2, "attention": True, "extras": []}
+    recipe = recipe or read_recipe(kind, usual | settings, kind)
     description = Description(
-        kind=kind,
-        inputs=InputSettings(prune=prune, hops=hops),
-        model=ModelSettings(width=16, layers=layers, attention=attention, readout=readout),
+        kind=recipe.kind,
+        inputs=recipe.inputs,
+        model=recipe.model,
         segmentation=segmentation,
         provenance={},
     )

@@ -31,14 +31,9 @@ class Bench:
     def __init__(self, records, **overrides):
         kind = records[0].kind
         usual = {"layers": 2, "attention": True, "extras": [], "graphs_per_step": len(records)}
+        usual |= {"search_signs": False}  # So that each list is its whole context.
         self.recipe = recipe = read_recipe(kind, generated.SMALL | usual | overrides, kind)
-        self.model = generated.random_model(
-            kind,
-            prune=recipe.inputs.prune,
-            hops=recipe.inputs.hops,
-            readout=recipe.model.readout,
-            segmentation=segmentation_for(recipe),
-        )
+        self.model = generated.random_model(recipe=recipe, segmentation=segmentation_for(recipe))
         examples = Examples([partial(lambda r: r, record) for record in records], np.inf)
         self.trainer = Trainer(self.model._description, examples, recipe, seed=0)
         self.weights = self.trainer.devices.replicate(self.model._weights)
@@ -56,7 +51,9 @@ class Bench:
             objective, self.trainer.devices.mesh, self.weights, batch, jax.random.key(0)
         )
         where = batch.where if isinstance(batch.where, np.ndarray) else own_rows(batch.where)
-        lists = [row[kept] for row, kept in zip(own_rows(scored.scores), where, strict=True)]
+        lists = [
+            row[kept] for row, kept in zip(own_rows(scored.scores).mean(axis=1), where, strict=True)
+        ]
         centred = np.concatenate([scores - scores.mean() for scores in lists])
         return Outcome(float(loss), centred, jax.device_get(gradients))
 

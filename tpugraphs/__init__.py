@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tpugraphs.data.record import Record
     from tpugraphs.data.tfgnn import from_graph_tensor, graph_schema, to_graph_tensor
     from tpugraphs.errors import DivergenceError, InputError
+    from tpugraphs.evaluation.references import evaluate_references
     from tpugraphs.evaluation.report import evaluate
     from tpugraphs.training.run import train
     from tpugraphs.tuning.collection import collect
@@ -30,6 +31,7 @@ __all__ = [
     "Record",
     "collect",
     "evaluate",
+    "evaluate_references",
     "from_graph_tensor",
     "graph_schema",
     "load",
@@ -48,6 +50,7 @@ _HOMES = {
     "Record": "data.record",
     "collect": "tuning.collection",
     "evaluate": "evaluation.report",
+    "evaluate_references": "evaluation.references",
     "from_graph_tensor": "data.tfgnn",
     "graph_schema": "data.tfgnn",
     "load": "data.loading",

@@ -1,6 +1,6 @@
 """The trained model as users hold it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -16,15 +16,18 @@ from tpugraphs.errors import InputError
 from tpugraphs.files import StrPath
 from tpugraphs.inputs.chunks import Planner
 from tpugraphs.models.architecture import Weights
+from tpugraphs.models.description import Description, merged
 from tpugraphs.models.encoder import Encoder
 from tpugraphs.models.scoring import Scores, Scoring
-from tpugraphs.models.storage import Description, read_model, write_model
+from tpugraphs.models.storage import read_model, write_model
 from tpugraphs.segment.cutting import cut
+
+_PRETRAINED = Path(__file__).with_name("pretrained")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CostModel:
-    """Scores the configs of a graph. Lower is faster. Get one from `train` or `CostModel.load`.
+    """Scores the configs of a graph. Lower is faster. Get one from `train`, `load` or `pretrained`.
 
     A score is not a time. It places a config among a set of candidates, its *context*, whose
     distinct configs average 0. The model also reads the context: which options are common there,
@@ -42,6 +45,32 @@ class CostModel:
     def load(cls, folder: StrPath) -> Self:
         description, weights = read_model(Path(folder).expanduser())
         return cls(description, jax.device_put(weights))
+
+    @classmethod
+    def pretrained(cls, name: str = "layout") -> Self:
+        """A model that comes with the package. `docs/model-card.md` gives its data and limits."""
+        if name not in pretrained_names():
+            raise InputError(
+                f"no pretrained model is called {name!r}, only: {', '.join(pretrained_names())}. "
+                "Train one with `tpugraphs train PATH --out DIR`."
+            )
+        return cls.load(_PRETRAINED / name)
+
+    @classmethod
+    def ensemble(cls, models: Iterable["CostModel"]) -> Self:
+        """One model that gives the mean of these models' scores, and builds its plans only once.
+
+        They must have the same `inputs` and `model` settings, as different seeds of a recipe do.
+        """
+        models = list(models)
+        description = merged([model._description for model in models])
+        if description.model.members == 1:
+            return cls(description, models[0]._weights)
+        stacked = {
+            name: np.concatenate([np.reshape(m._weights[name], (-1, *shape[1:])) for m in models])
+            for name, shape in description.architecture.shapes().items()
+        }
+        return cls(description, jax.device_put(stacked))
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
         """Writes a self-contained folder. Another model there stays, unless `overwrite`."""
@@ -95,11 +124,16 @@ class CostModel:
         return Scoring(encoder, cut(graph, description.inputs, description.segmentation).segments)
 
 
+def pretrained_names() -> list[str]:
+    return sorted(path.parent.name for path in _PRETRAINED.glob("*/model.json"))
+
+
 def require_same_kind(model: CostModel, graph: Graph) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, such as record.graph, not {type(graph).__name__}")
     if graph.kind != model.kind:
         raise InputError(
             f"this is a {graph.kind} graph, but the model ranks {model.kind} configs. Use a "
-            f"{graph.kind} model, which `tpugraphs train --recipe {graph.kind}` makes."
+            f"{graph.kind} model with --model: `tpugraphs train PATH --out DIR` makes one from "
+            f"labelled {graph.kind} records."
         )

@@ -58,6 +58,23 @@ def test_evaluate_gives_null_for_constant_runtimes(run, tmp_path, layout_model):
     assert f"{expected.kendall_tau.mean():.3f}" in run("evaluate labelled --model model").out
 
 
+def test_the_pretrained_model_is_the_default_unless_a_folder_has_its_name(run, layout_model):
+    default = run("rank blank --json")
+    assert run("rank blank --model layout --json") == default
+    layout_model.save("layout")
+    assert (
+        run("rank blank --model layout --json") == run("rank blank --model model --json") != default
+    )
+    assert run("rank blank --json") == default
+
+
+def test_evaluate_sets_references_beside_the_model(run):
+    references = run("evaluate labelled --references --json")["references"]
+    assert list(references) == ["random", "default", "popular options", "analytic"]
+    assert references["random"]["kendall_tau"] == 0
+    assert "reference: analytic" in run("evaluate labelled --references").out
+
+
 def test_evaluate_averages_kernels_by_program_too(run, tmp_path, tile_model):
     tile_model.save("tiles")
     for seed, name in enumerate(["a_1", "a_2", "b_1"]):
@@ -102,6 +119,7 @@ def test_a_bad_file_exits_2(run, tmp_path, command, path, cause):
     ("line", "message"),
     [
         ("rank tile.npz --model model", "tile.npz: this is a tile graph, but the model ranks"),
+        ("rank tile.npz", "`tpugraphs train PATH --out DIR` makes one from labelled tile records"),
         ("evaluate tile.npz --model model", "tile.npz: this is a tile graph"),
         ("train tile.npz --recipe layout --out new", "tile.npz: is a tile record"),
         ("train blank --out new", "blank: no labelled graph to train on"),

@@ -4,13 +4,15 @@ import pytest
 import tpugraphs as tg
 from tests import generated
 from tpugraphs.inputs.chunks import Planner
-from tpugraphs.inputs.features import option_shares
 from tpugraphs.inputs.plan import build_plan
-from tpugraphs.inputs.prepared import InputSettings
+from tpugraphs.inputs.search import no_signs
 from tpugraphs.inputs.states import shared_states
 from tpugraphs.segment.cutting import cut
+from tpugraphs.training.recipe_files import read_recipe
 
-PRUNED, WHOLE = InputSettings(prune=True, hops=1), InputSettings(prune=False, hops=0)
+PRUNED, WHOLE = (
+    read_recipe("layout", {"prune": prune}, "layout").inputs for prune in (True, False)
+)
 
 
 def assert_states_are_exact(record, settings, layers=3):
@@ -57,7 +59,7 @@ def test_chunks_cover_every_pair_once_within_the_limits(settings):
     for chunk in planner.chunks(graph, record.configs, 2):
         for block, states in planner.blocks(chunk, record.configs, 2):
             covered[chunk.nodes, block] += 1
-            plan = build_plan(states, option_shares(record.configs))
+            plan = build_plan(states, no_signs(record.configs))
             assert len(chunk.graph) * len(states.configs) <= 6000
             rows = [layer.nodes for layer in plan.layers] + [m.senders for m in plan.messages]
             assert sum(map(len, rows)) <= 3000

@@ -42,6 +42,7 @@ def test_scores_match_a_plain_dense_network(record):
     [
         {"attention": False},
         {"readout": "pooled"},
+        {"physics": False, "pad_axes": False, "search_signs": False},
         {"prune": False},
         {"hops": 0},
         {"hops": 2, "layers": 3},
@@ -104,14 +105,23 @@ def test_a_scorer_ignores_the_others_in_the_call(record):
     assert_same_scores(alone, score(record.configs))
 
 
-@pytest.mark.parametrize("attention", [True, False])
-def test_only_attention_makes_the_context_matter(attention):
-    record, model = generated.layout_record(0), random_model(attention=attention)
+def test_a_context_counts_only_the_options_that_its_configs_take(record):
+    model, context = random_model(record.kind), record.configs[:4]
+    sliced, plain = (model.scorer(record.graph, given) for given in (context, np.asarray(context)))
+    assert_same_scores(sliced(record.configs), plain(record.configs))
+
+
+@pytest.mark.parametrize(("attention", "signs"), [(True, False), (False, True), (False, False)])
+def test_only_attention_and_search_signs_make_the_context_matter(attention, signs):
+    record, model = (
+        generated.layout_record(0),
+        random_model(attention=attention, search_signs=signs),
+    )
     first, second = (
         model.scorer(record.graph, context)(record.configs)
         for context in (record.configs[:5], record.configs[5:])
     )
-    assert (np.std(first - second) > 0.01 * np.std(first)) == attention
+    assert (np.std(first - second) > 0.01 * np.std(first)) == (attention or signs)
 
 
 def test_options_far_outside_the_context_score_finitely():

@@ -33,7 +33,12 @@ def test_a_saved_model_scores_a_real_graph_the_same(layout_model, real, tmp_path
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
 @pytest.mark.parametrize(
-    ("kind", "record"), [("layout", "layout"), ("tile", "tile"), ("extras", "collected-1")]
+    ("kind", "record"),
+    [
+        *((kind, "layout") for kind in ("layout", "ensemble", "tgraph", "paper-layout")),
+        *((kind, "tile") for kind in ("tile", "paper-tile", "paper-tile-late")),
+        ("extras", "collected-1"),
+    ],
 )
 def test_every_format_version_still_gives_its_scores(version, kind, record):
     folder = STORED / f"model-{version}-{kind}"
@@ -78,7 +83,7 @@ def test_an_interrupted_save_leaves_the_old_model(
         ("*.json", lambda content: content.replace(b'"width": 16', b'"width": 8'), "does not fit"),
         ("*.json", lambda content: content.replace(b'"weights-', b'"../weights-'), "bad weights"),
         ("*.json", None, "not a model folder"),
-        ("*.safetensors", lambda content: content[:-1] + b"?", "checksum"),
+        ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         ("*.safetensors", None, "cannot be read"),
     ],
 )

@@ -22,8 +22,11 @@ from tpugraphs.segment.partition import partition
 from tpugraphs.training.batches import build_batch
 from tpugraphs.training.trainer import DeviceInput
 
-PLAIN = SEGMENTED | {"history": False, "keep": 1.0}
-HISTORICAL = SEGMENTED | {"history": True, "keep": 1.0}
+# Physics is read from a node's operands before the cut, which `without_cut_edges` cannot imitate.
+CUT = SEGMENTED | {"physics": False}
+WHOLE = {"prune": False, "physics": False}
+PLAIN = CUT | {"history": False, "keep": 1.0}
+HISTORICAL = CUT | {"history": True, "keep": 1.0}
 
 
 def record_of(seed):
@@ -61,7 +64,7 @@ def test_one_segment_equals_whole_graph_training(readout):
 def test_all_segments_fresh_equal_the_whole_cut_graph(readout):
     record = record_of(0)
     every = Bench([record], **PLAIN, readout=readout, per_step=8)
-    whole = Bench([without_cut_edges(record)], prune=False, readout=readout)
+    whole = Bench([without_cut_edges(record)], **WHOLE, readout=readout)
     assert len(every.visits()[0].draw.fresh) > 2
     assert_same_outcome(every.outcome(), whole.outcome())
 
@@ -69,7 +72,7 @@ def test_all_segments_fresh_equal_the_whole_cut_graph(readout):
 def test_plain_gst_summed_over_the_choice_of_segment_is_the_exact_gradient(readout):
     record = record_of(0)
     bench = Bench([record], **PLAIN, readout=readout)
-    exact = Bench([without_cut_edges(record)], prune=False, readout=readout).outcome()
+    exact = Bench([without_cut_edges(record)], **WHOLE, readout=readout).outcome()
     (visit,) = bench.visits()
     everything = set(range(len(visit.segments)))
     outcomes = [
@@ -121,7 +124,7 @@ def test_the_table_never_mixes_graphs_configs_or_segments(table_mib):
         lists = [visit.pool for visit in bench.visits(step)]
         predicted = [bench.model.predict(item.graph, item.configs) for item in lists]
         result = bench.trainer.step(bench.weights, bench.moments, bench.trainer.inputs(step), step)
-        generated.assert_same_scores(result.scored.scores, np.array(predicted))
+        generated.assert_same_scores(result.scored.scores[:, 0], np.array(predicted))
         assert bench.trainer.table.size <= table_mib * 2**20
     assert (bench.trainer.counts["hits"] > 20) == (table_mib > 0)
 
@@ -160,7 +163,7 @@ def test_tuning_the_head_leaves_the_encoder_and_reads_only_its_final_entries():
         (visit,) = bench.visits(step)
         model = replace(bench.model, _weights=jax.device_get(bench.weights))
         result = bench.trainer.step(bench.weights, bench.moments, bench.trainer.inputs(step), step)
-        scores = np.asarray(result.scored.scores[0])
+        scores = np.asarray(result.scored.scores[0, 0])
         generated.assert_same_scores(scores - scores.mean(), model.predict(*visit.pool[1:3]))
         bench.weights, bench.moments = result.weights, result.moments
     moved = {name for name in trained if not np.array_equal(trained[name], bench.weights[name])}
@@ -175,7 +178,7 @@ def test_segments_share_states_exactly_with_attention_and_dropout():
 
 def test_inference_runs_on_the_cut_graph(readout, tmp_path):
     record = record_of(0)
-    Bench([record], **SEGMENTED, readout=readout).model.save(tmp_path)
+    Bench([record], **CUT, readout=readout).model.save(tmp_path)
     model, rows = tg.CostModel.load(tmp_path), np.unique(record.configs, axis=0)
     expected = reference_scores(model, without_cut_edges(record).graph, rows)
     generated.assert_same_scores(model.predict(record.graph, rows), expected)

@@ -14,7 +14,7 @@ def test_the_full_method_learns_a_rule_spread_over_segments(tmp_path):
         generated.layout_record(seed, nodes=120, configurable=30, configs=200) for seed in range(8)
     ]
     overrides = SMALL | {"segments.nodes": 20, "learning_rate": 5e-3}
-    model = tg.train(records[:5], "gst", steps=400, overrides=overrides, out=tmp_path)
+    model = tg.train(records[:5], "gst", steps=600, overrides=overrides, out=tmp_path)
     assert tg.evaluate(model, records[5:]).kendall_tau.mean() > 0.8
     log = read_log(tmp_path)
     assert 0.5 < np.mean([line["hit_rate"] for line in log]) < 1
@@ -24,7 +24,7 @@ def test_the_full_method_learns_a_rule_spread_over_segments(tmp_path):
 
 def test_only_a_graph_beyond_the_memory_budget_is_cut_and_with_a_notice(caplog, tmp_path):
     small, large = (generated.layout_record(n, nodes=n, configurable=n // 4) for n in (40, 900))
-    overrides = SMALL | {"memory_mib": 4}
+    overrides = SMALL | {"memory_mib": 2}
     tg.train(small, steps=2, overrides=overrides, out=tmp_path / "small")
     assert "segments" not in caplog.text
     assert "hit_rate" not in read_log(tmp_path / "small")[-1]

@@ -56,5 +56,5 @@ def test_overrides_win_and_are_checked():
         read_recipe("layout", {"model.layer": 1}, "layout")
     with pytest.raises(tg.InputError, match="KEY=VALUE"):
         parse_overrides(["width"])
-    with pytest.raises(tg.InputError, match="one of: layout, tile"):
+    with pytest.raises(tg.InputError, match=r"one of: .*layout, .*tile"):
         read_recipe("layuot", {}, "layout")

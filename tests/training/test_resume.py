@@ -113,7 +113,7 @@ def test_resuming_something_else_is_refused_and_the_difference_named(tmp_path, s
     stop_at(tmp_path, 6)
     relabelled = replace(RECORDS[1], runtimes=RECORDS[1].runtimes[::-1])
     for arguments, difference in [
-        ({"overrides": {"learning_rate": 0.5}}, "training.learning_rate was 0.003, and is now 0.5"),
+        ({"overrides": {"learning_rate": 0.5}}, "training.learning_rate was 0.001, and is now 0.5"),
         ({"overrides": {"partition": "ranges"}}, 'segments.partition was "metis"'),
         ({"seed": 3}, "the seed was 0, and is now 3"),
         ({"records": RECORDS[:3]}, "training record program3 is missing"),

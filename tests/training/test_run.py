@@ -80,8 +80,8 @@ def test_init_continues_from_a_model_and_leaves_it_alone(layout_model):
 
 def test_statistics_come_from_the_training_graphs_and_are_not_trained(layout_model):
     start = tg.train(RECORDS, steps=1, overrides=SMALL)
-    mean = layout_model._weights["embedding.mean"]
-    np.testing.assert_array_equal(mean, start._weights["embedding.mean"])
+    mean = layout_model._weights["standardiser.mean"]
+    np.testing.assert_array_equal(mean, start._weights["standardiser.mean"])
     assert mean[13] == pytest.approx(np.log(2))
 
 

@@ -126,3 +126,15 @@ def test_the_rate_warms_up_and_decays():
     assert (np.diff(rates[10:]) < 0).all()
     assert rates[[10, 55]] == pytest.approx([1, 0.5])
     assert 0 < rates[-1] < 1e-3
+
+
+@pytest.mark.parametrize(("share", "silenced"), [(0.0, False), (1.0, True)])
+def test_training_reads_the_signs_of_all_candidates_unless_they_are_dropped(share, silenced):
+    measured = generated.layout_record(0, configs=30)
+    unmeasured = generated.layout_record(0, configs=300).configs
+    record = measured.with_measurements(unmeasured, np.full(300, np.nan))
+    bench = Bench([record], search_signs=True, attention=False, sign_dropout=share)
+    (visit,) = bench.visits()
+    scores = bench.model.scorer(record.graph, record.configs)(visit.pool.configs)
+    difference = np.abs(bench.outcome().scores - scores + scores.mean()).max()
+    assert (difference > 1e-3 * scores.std()) == silenced

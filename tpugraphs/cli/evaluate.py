@@ -11,8 +11,8 @@ from tpugraphs.cli.output import metric_cells, metric_titles, print_json, print_
 
 
 def evaluate(
-    model: options.Model,
     paths: options.Paths = None,
+    model: options.Model = None,
     collection: options.Collection = None,
     split: options.Split = None,
     skip_bad: options.SkipBad = False,
@@ -20,12 +20,16 @@ def evaluate(
         list[Path] | None,
         Option(metavar="PATH", help="The paper's eval_indices: a file, or their folder."),
     ] = None,
+    references: Annotated[
+        bool, Option("--references", help="Also rank by simple rules, for comparison.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare a model's ranking with measured runtimes."""
     records = options.records(paths, collection, split)
-    cost_model = tg.CostModel.load(model)
+    cost_model = options.model(model)
 
+    from tpugraphs.data.selection import of_kind
     from tpugraphs.evaluation import report
 
     table = tg.evaluate(
@@ -46,6 +50,21 @@ def evaluate(
         result["programs"] = [report.as_json(row) for _, row in programs.reset_index().iterrows()]
         result["program_mean"] = report.as_json(programs.mean())
         means.append(["mean of programs", "", *metric_cells(result["program_mean"])])
+    if references:
+        rules = tg.evaluate_references(
+            of_kind(records, cost_model.kind),
+            indices=indices or None,
+            skip_bad=skip_bad,
+            progress=True,
+        )
+        result["references"] = {
+            name: {"graphs": len(rows), **report.as_json(rows[metrics].mean())}
+            for name, rows in rules.groupby("reference", sort=False)
+        }
+        means += [
+            [f"reference: {name}, mean of {mean['graphs']}", "", *metric_cells(mean)]
+            for name, mean in result["references"].items()
+        ]
 
     if as_json:
         print_json(result)

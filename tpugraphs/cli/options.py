@@ -24,14 +24,21 @@ Collection = Annotated[
 ]
 Split = Annotated[str | None, Option("--split", metavar="NAME", help="Only train, valid or test.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without files that cannot be read.")]
-Model = Annotated[str, Option("--model", metavar="DIR", help="A folder that train wrote.")]
+Model = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="DIR|NAME",
+        help="A folder that train wrote. By default, the pretrained model: layout.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 RecipeName = Annotated[
     str | None,
     Option(
         "--recipe",
         metavar="NAME|FILE",
-        help="layout, tile, gst or a TOML file. By default, the kind of the records.",
+        help="Such as layout, tile, gst, or a TOML file. By default, the kind of the records.",
     ),
 ]
 Assignments = Annotated[
@@ -45,3 +52,14 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already 
 
 def records(paths: list[Path] | None, collection: str | None, split: str | None) -> "LazyRecords":
     return tg.load_all(*paths or (), collection=collection, split=split)
+
+
+def model(given: str | None) -> "tg.CostModel":
+    """A model folder goes before a pretrained model of the same name."""
+    from tpugraphs.cost_model import pretrained_names
+
+    if given is None:
+        return tg.CostModel.pretrained()
+    if given in pretrained_names() and not Path(given, "model.json").exists():
+        return tg.CostModel.pretrained(given)
+    return tg.CostModel.load(given)

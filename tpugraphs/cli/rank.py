@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.output import print_json, print_table, printable
 from tpugraphs.errors import concerning, warn
@@ -14,8 +13,8 @@ _ROWS_SHOWN = 10
 
 
 def rank(
-    model: options.Model,
     paths: options.Paths = None,
+    model: options.Model = None,
     collection: options.Collection = None,
     split: options.Split = None,
     skip_bad: options.SkipBad = False,
@@ -34,7 +33,7 @@ def rank(
     from tpugraphs.data.selection import of_kind
 
     records = options.records(paths, collection, split)
-    cost_model = tg.CostModel.load(model)
+    cost_model = options.model(model)
     records = of_kind(records, cost_model.kind)
     scored = []
     for record, _ in tracked(

@@ -25,7 +25,9 @@ def train(
     assignments: options.Assignments = None,
     steps: options.Steps = None,
     seed: options.Seed = 0,
-    init: Annotated[Path | None, Option(metavar="DIR", help="A model to continue from.")] = None,
+    init: Annotated[
+        str | None, Option(metavar="DIR|NAME", help="A model to continue from.")
+    ] = None,
     overwrite: options.Overwrite = False,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the last checkpoint in --out, if there is one.")
@@ -58,7 +60,7 @@ def train(
             steps=steps,
             overrides=parse_overrides(assignments or []),
             valid=held_out,
-            init=tg.CostModel.load(init) if init else None,
+            init=options.model(init) if init else None,
             out=out,
             overwrite=overwrite,
             resume=resume,

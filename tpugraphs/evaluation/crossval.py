@@ -67,7 +67,10 @@ def cross_validate(
             if table is None:
                 fitted = settled(recipe, training, None)
                 model = fit(training, [], fitted, seed, None, MetricsLog(None), progress=True)
-                table = pd.DataFrame([metrics_row(model, record.read()) for record in left_out])
+                table = pd.DataFrame(
+                    metrics_row(record, model.predict(record.graph, record.configs))
+                    for record in (surveyed.read() for surveyed in left_out)
+                )
                 finished.write(fold, seed, table)
             tables.append(table.assign(fold=fold, seed=seed))
     return pd.concat(tables).rename_axis("place").reset_index()

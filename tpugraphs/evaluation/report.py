@@ -1,7 +1,7 @@
 """A model's metrics on labelled records."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import pandas as pd
 
 from tpugraphs import metrics
 from tpugraphs.cost_model import CostModel, require_same_kind
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.checksums import graph_checksum
 from tpugraphs.data.ids import collection_of, program_of
 from tpugraphs.data.loading import RecordsLike, as_lazy, each_record
 from tpugraphs.data.record import Record, name_of
@@ -32,6 +34,8 @@ def evaluate(
 ) -> pd.DataFrame:
     """A row per labelled graph. Unlabelled ones are left out, with a warning.
 
+    Graphs that the model was trained on are included, with a warning.
+
     The columns are `id`, `collection`, `program`, `configs` (those with a runtime), `kendall_tau`,
     `opa`, and `slowdown_K` for K of 1, 10 and 100 (layout) or 1, 5 and 10 (tile). Tau and OPA are
     NaN where all runtimes are equal, so `.mean()` leaves such graphs out.
@@ -42,30 +46,52 @@ def evaluate(
         skip_bad: whether to go on, with a warning, without files that cannot be read.
         progress: whether to show a bar in terminals and notebooks.
     """
+    trained_on, rows, familiar = set(model._description.provenance.get("graphs", [])), [], []
+    for record in labelled(records, model, indices, skip_bad, progress):
+        rows.append(metrics_row(record, model.predict(record.graph, record.configs)))
+        if graph_checksum(record.graph) in trained_on:
+            familiar.append(record.id)
+    if familiar:
+        warn(
+            f"These graphs were in the model's training set, so their figures say nothing about "
+            f"new programs: {first_few(familiar)}."
+        )
+    return pd.DataFrame(rows)
+
+
+def labelled(
+    records: RecordsLike,
+    model: CostModel | None,
+    indices: StrPath | Sequence[StrPath] | None,
+    skip_bad: bool,
+    progress: bool,
+) -> Iterator[Record]:
+    """The records to evaluate on, of the model's kind. Warns of those that it leaves out."""
     listed = None
     if indices is not None:
         listed = Indices([indices] if isinstance(indices, str | os.PathLike) else indices)
-    chosen = evaluation_split(of_kind(as_lazy(records), model.kind))
-    rows, skipped = [], []
+    chosen = evaluation_split(of_kind(as_lazy(records), model.kind if model else None))
+    found, skipped = False, []
     walk = each_record(chosen, skip_bad=skip_bad)
     for whole, _ in tracked(walk, "Evaluating", progress, len(chosen)):
-        with concerning(name_of(whole)):
-            require_same_kind(model, whole.graph)
+        if model:
+            with concerning(name_of(whole)):
+                require_same_kind(model, whole.graph)
         record = listed.select(whole) if listed else whole
         if record is None:
             skipped.append(f"{name_of(whole)} is not in the indices")
         elif record.targets is None or np.isnan(record.targets).all():
             skipped.append(f"{name_of(record)} has no runtimes")
         else:
-            rows.append(metrics_row(model, record))
-    if not rows:
+            found = True
+            yield record
+    if not found:
         raise InputError(
             f"{chosen._origin}: no labelled graph to evaluate on ({first_few(skipped)}). "
             "Give records with measured runtimes; unlabelled ones can only be ranked."
         )
     if skipped:
         warn(f"Left out: {first_few(skipped)}.")
-    return pd.DataFrame(rows)
 
 
 def metric_columns(table: pd.DataFrame) -> list[str]:
@@ -84,8 +110,10 @@ def as_json(row: "pd.Series[Any]") -> dict[str, Any]:
     return fields
 
 
-def metrics_row(model: CostModel, record: Record) -> dict[str, Any]:
-    scores, targets = model.predict(record.graph, record.configs), np.asarray(record.targets)
+def metrics_row(
+    record: Record, scores: AnyArray, targets: AnyArray | None = None
+) -> dict[str, Any]:
+    targets = np.asarray(record.targets) if targets is None else targets
     return {
         "id": record.id,
         "collection": collection_of(record),

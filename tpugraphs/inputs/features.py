@@ -1,6 +1,5 @@
 """The numbers that the model reads for a node and for an option."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +8,16 @@ from numpy.typing import NDArray
 from tpugraphs.data import schema
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.configs import Configs, option_table
-from tpugraphs.data.extras import Extra
 from tpugraphs.data.graph import Graph
 from tpugraphs.inputs.axes import with_padded_axes
 from tpugraphs.inputs.extras import extra_values, extra_width
+from tpugraphs.inputs.physics import LAYOUT_VALUES, WASTE_TERMS, layout_physics
+from tpugraphs.inputs.search import Signs
+from tpugraphs.inputs.settings import InputSettings
+from tpugraphs.inputs.tensors import Tensors, bytes_of
 
 _OFFICIAL_VALUES = schema.LAYOUT.start
-OPTION_VALUES = {"layout": 0, "tile": schema.TILE_FEATURES}
+_LEAST_SIZE = 1e-3
 
 # Layout slots are embedded by token: 0 for "not configurable", 1 for -1, then the axes.
 LAYOUT_TOKENS = 10
@@ -23,54 +25,85 @@ LAYOUT_TOKENS = 10
 
 class NodeFeatures(NamedTuple):
     opcodes: AnyArray  # [nodes]
-    values: AnyArray  # [nodes, values], log-scaled; NaN where unknown
+    values: AnyArray  # [nodes, values]; NaN where unknown
     layouts: AnyArray  # [nodes, 6] tokens
+    sizes: AnyArray  # [nodes]: what a node's own cost is scaled by
 
 
 class OptionFeatures(NamedTuple):
     layouts: AnyArray  # [states, 18] tokens; no slots for tile
-    values: AnyArray  # [states, OPTION_VALUES], log-scaled
-    shares: AnyArray  # [states], the share of the context's configs that choose this option
+    values: AnyArray  # [states, values]: a layout's physics, or a tile's log sizes
+    wastes: AnyArray  # [states, WASTE_TERMS]
+    signs: AnyArray  # [states, 3], as in `Signs`
+    configs: AnyArray  # [states]: one that is in the state
 
 
-def node_width(extras: Sequence[Extra]) -> int:
-    return _OFFICIAL_VALUES + extra_width(extras)
+class Widths(NamedTuple):
+    """The last axes of the features. Options have `physics` if their wastes are filled in."""
+
+    node: int
+    option: int
+    option_slots: int
+    physics: bool
 
 
-def node_features(graph: Graph, nodes: NDArray[np.int64], extras: Sequence[Extra]) -> NodeFeatures:
-    """Reads only these of the graph's extras."""
-    axis_counts = graph.extras.get("axis_counts") if "axis_counts" in extras else None
-    features = with_padded_axes(graph, nodes, axis_counts)
-    values = [features[:, :_OFFICIAL_VALUES], *extra_values(graph, nodes, extras)]
+def feature_widths(kind: schema.Kind, settings: InputSettings) -> Widths:
+    node = _OFFICIAL_VALUES + extra_width(settings.extras)
+    if kind == "tile":
+        return Widths(node, schema.TILE_FEATURES, 0, False)
+    return Widths(node, LAYOUT_VALUES * settings.physics, schema.LAYOUT_SLOTS, settings.physics)
+
+
+def node_features(
+    graph: Graph, nodes: NDArray[np.int64], settings: InputSettings, tensors: Tensors | None
+) -> NodeFeatures:
+    """Reads only those of the graph's extras that the settings name."""
+    counts = graph.extras.get("axis_counts") if "axis_counts" in settings.extras else None
+    padded = settings.pad_axes
+    features = with_padded_axes(graph, nodes, counts) if padded else graph.node_feat[nodes]
+    parts = [features[:, :_OFFICIAL_VALUES], *extra_values(graph, nodes, settings.extras)]
+    values = np.hstack(parts, dtype=np.float32)
+    sizes = np.ones(len(nodes)) if tensors is None else _sizes(graph, nodes, tensors)
     return NodeFeatures(
         opcodes=graph.node_opcode[nodes],
-        values=_signed_log(np.hstack(values, dtype=np.float32)),
+        values=_signed_log(values) if settings.log_scale else values,
         layouts=_tokens(features[:, schema.LAYOUT]),
+        sizes=sizes.astype(np.float32),
     )
 
 
-def option_features(configs: Configs, rows: AnyArray, shares: AnyArray) -> OptionFeatures:
-    """Features of these rows of the option table, where -1 stands for "not configurable"."""
-    options = option_table(configs).rows[rows]
-    row_shares = np.where(rows >= 0, shares[rows], 1).astype(np.float32)
+def option_features(
+    configs: Configs, columns: AnyArray, examples: AnyArray, signs: Signs, tensors: Tensors | None
+) -> OptionFeatures:
+    """Of the options that these configs take in these columns, where -1 is "not configurable"."""
+    table, present = option_table(configs), np.flatnonzero(columns >= 0)
+    own = columns[present]
+    rows, first, places = np.unique(
+        table.starts[own] + configs.choices[examples[present], own], True, True
+    )
+    options = table.rows[rows]
+    tokens, values = _tokens(options), np.zeros((len(rows), 0), np.float32)
+    wastes = np.zeros((len(rows), WASTE_TERMS), np.float32)
     if configs.kind == "tile":
-        return OptionFeatures(np.zeros((len(rows), 0), np.int8), _signed_log(options), row_shares)
-    tokens = _tokens(options) * (rows >= 0)[:, None]
-    return OptionFeatures(tokens, np.zeros((len(rows), 0), np.float32), row_shares)
+        tokens, values = tokens[:, :0], _signed_log(options)
+    elif tensors is not None:
+        values, wastes = layout_physics(tensors, own[first], options)
+
+    def by_state(by_row: AnyArray) -> AnyArray:
+        spread = np.zeros((len(columns), by_row.shape[1]), by_row.dtype)
+        spread[present] = by_row[places]
+        return spread
+
+    own_signs = np.stack([sign[rows] for sign in signs], axis=1, dtype=np.float32)
+    by_row: list[AnyArray] = [tokens, values, wastes, own_signs]
+    return OptionFeatures._make([*map(by_state, by_row), examples.astype(np.int32)])
 
 
-def option_shares(context: Configs, columns: AnyArray | None = None) -> NDArray[np.float64]:
-    """`[options]`: the share of these distinct configs that choose each row of their table.
-
-    Given a segment's `columns`, the options of all others are left at 0.
-    """
-    table = option_table(context)
-    wanted = slice(None) if columns is None else np.unique(columns[columns >= 0])
-    counts = np.zeros(len(table.rows))
-    for first in range(0, len(context), 4096):  # In blocks, since the indices take 8 bytes each.
-        rows = context.choices[first : first + 4096, wanted] + table.starts[:-1][wanted]
-        counts += np.bincount(rows.ravel(), minlength=len(counts))
-    return counts / len(context)
+def _sizes(graph: Graph, nodes: AnyArray, tensors: Tensors) -> AnyArray:
+    """The root of a node's share of the bytes and FLOPs, so that small nodes still count."""
+    shares = bytes_of(graph, np.arange(len(graph.node_feat))) / max(tensors.sizes.sum(), 1)
+    shares[tensors.nodes[:, 0]] = tensors.byte_shares.max(axis=1) + tensors.flop_shares
+    return np.sqrt(shares[nodes].clip(max=1)) + _LEAST_SIZE
 
 
 def value_moments(nodes: NodeFeatures) -> AnyArray:

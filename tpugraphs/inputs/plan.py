@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray, starts_of
-from tpugraphs.data.configs import option_table
 from tpugraphs.inputs.features import NodeFeatures, OptionFeatures, option_features
+from tpugraphs.inputs.search import Signs
 from tpugraphs.inputs.states import States
 
 
@@ -34,8 +34,8 @@ class Plan(NamedTuple):
     messages: tuple[Messages, ...]  # Into layers 1 and up.
 
 
-def build_plan(states: States, option_shares: AnyArray) -> Plan:
-    """`option_shares` has the context's share for each row of the configs' option table."""
+def build_plan(states: States, signs: Signs) -> Plan:
+    """`signs` has the context's values for each row of the configs' option table."""
     layers, examples = [], []
     for scopes, counts in zip(states.scopes, states.counts, strict=True):
         nodes, entries = _expand(states.starts[scopes], counts)
@@ -44,11 +44,9 @@ def build_plan(states: States, option_shares: AnyArray) -> Plan:
         examples.append(states.examples[entries])
 
     columns = states.graph.columns[layers[0].nodes]
-    chosen = states.configs.choices[examples[0], columns]
-    rows = np.where(columns >= 0, option_table(states.configs).starts[columns] + chosen, -1)
     return Plan(
         states.graph.features,
-        option_features(states.configs, rows, option_shares),
+        option_features(states.configs, columns, examples[0], signs, states.graph.tensors),
         tuple(layers),
         tuple(
             _messages(states, earlier, layers[earlier + 1].nodes, examples[earlier + 1])
@@ -67,7 +65,7 @@ def join_plans(plans: Sequence[Plan]) -> Plan:
     """One plan for several graphs side by side."""
     if len(plans) == 1:
         return plans[0]
-    layers, messages = [], []
+    layers, messages, options = [], [], []
     nodes, states = 0, np.zeros(len(plans[0].layers), np.int32)
     for plan in plans:
         layers.append([Layer(layer.nodes + nodes, layer.shares) for layer in plan.layers])
@@ -77,11 +75,12 @@ def join_plans(plans: Sequence[Plan]) -> Plan:
                 for m, before, own in zip(plan.messages, states[:-1], states[1:], strict=True)
             ]
         )
+        options.append(plan.options._replace(configs=plan.options.configs + states[0]))
         nodes += len(plan.nodes.opcodes)
         states += [len(layer.nodes) for layer in plan.layers]
     return Plan(
         NodeFeatures(*_stack([plan.nodes for plan in plans])),
-        OptionFeatures(*_stack([plan.options for plan in plans])),
+        OptionFeatures(*_stack(options)),
         tuple(Layer(*_stack(group)) for group in zip(*layers, strict=True)),
         tuple(Messages(*_stack(group)) for group in zip(*messages, strict=True)),
     )

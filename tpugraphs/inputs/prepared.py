@@ -1,45 +1,18 @@
 """All that can be worked out from a graph before its configs are known."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, Field
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from tpugraphs.data.arrays import AnyArray, starts_of
-from tpugraphs.data.extras import EXTRAS, Extra
 from tpugraphs.data.graph import Graph
 from tpugraphs.inputs.features import NodeFeatures, node_features
 from tpugraphs.inputs.scopes import Scopes, find_scopes
-from tpugraphs.settings import Settings
-
-Partitioner = Literal["metis", "ranges"]
-
-
-class InputSettings(Settings):
-    prune: bool
-    hops: int = Field(ge=0, le=64)
-    extras: Annotated[
-        tuple[Extra, ...],
-        Field(strict=False),  # TOML and JSON give lists.
-        AfterValidator(lambda names: tuple(name for name in EXTRAS if name in names)),
-    ] = ()
-
-    @property
-    def reach(self) -> int | None:
-        """The hops that pruning keeps, or None for everything."""
-        return self.hops if self.prune else None
-
-
-class Segmentation(Settings):
-    """A pruned graph with more nodes than `above` is cut into segments of at most `nodes`."""
-
-    above: int = Field(ge=1)
-    nodes: int = Field(ge=1)
-    partition: Partitioner
+from tpugraphs.inputs.settings import InputSettings
+from tpugraphs.inputs.tensors import Tensors, find_tensors
 
 
 class Links(NamedTuple):
@@ -56,11 +29,13 @@ class PreparedGraph:
     """A pruned graph, renumbered so that each connected component is a run of nodes.
 
     Attributes:
+        tensors: of the whole graph, by column. None without physics.
         columns: `[nodes]`, the column of a config that applies to each node, or -1.
         components: `[components + 1]`, where each run starts.
     """
 
     features: NodeFeatures
+    tensors: Tensors | None
     columns: AnyArray
     links: Links
     components: AnyArray
@@ -84,6 +59,7 @@ class PreparedGraph:
         links = slice(starts[0], starts[-1])
         return PreparedGraph(
             NodeFeatures(*(array[nodes] for array in self.features)),
+            self.tensors,
             self.columns[nodes],
             Links(
                 starts - starts[0],
@@ -96,7 +72,7 @@ class PreparedGraph:
 
 
 def prepare(
-    graph: Graph, kept: AnyArray, edges: AnyArray, extras: Sequence[Extra]
+    graph: Graph, kept: AnyArray, edges: AnyArray, settings: InputSettings
 ) -> PreparedGraph:
     """These nodes and edges of the graph. Components come in the order of their first nodes."""
     places = np.empty(len(graph.node_feat), np.int64)
@@ -112,8 +88,11 @@ def prepare(
     if graph.node_config_ids is not None:
         columns[:] = -1
         columns[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
+    physical = settings.physics and graph.kind == "layout"
+    tensors = find_tensors(graph, settings.extras) if physical else None
     return PreparedGraph(
-        features=node_features(graph, nodes, extras),
+        features=node_features(graph, nodes, settings, tensors),
+        tensors=tensors,
         columns=columns[nodes],
         links=_links(np.argsort(order)[edges], len(nodes)),
         components=starts_of(np.unique(component, return_counts=True)[1]),

@@ -1,6 +1,7 @@
-"""The network as a pure function of a flat dictionary of arrays.
+"""The network as pure functions of a flat dictionary of arrays.
 
-An `Architecture` is hashable, so all models of one shape share their compiled code.
+An `Architecture` is hashable, so all models of one shape share their compiled code. In an ensemble,
+every array has a first axis over the members, and their outputs and normalisers lie side by side.
 """
 
 from dataclasses import dataclass
@@ -8,34 +9,69 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.schema import Kind
+from tpugraphs.inputs.features import Widths
+from tpugraphs.inputs.plan import Plan
 from tpugraphs.models.compilation import compiled
-from tpugraphs.models.network import ModelSettings, Network
+from tpugraphs.models.network import Dropout, Network, Output
+from tpugraphs.models.published import PaperGcn, PaperSage, TGraph
+from tpugraphs.models.settings import ModelSettings
 
 Weights = dict[str, Array]
+
+_FAMILIES = {
+    "tpugraphs": Network,
+    "tgraph": TGraph,
+    "paper-gcn": PaperGcn,
+    "paper-sage": PaperSage,
+    "paper-sage-late": PaperSage,
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: Kind
-    node_values: int
+    widths: Widths
     settings: ModelSettings
 
     def initial_weights(self, seed: int, mean: AnyArray, spread: AnyArray) -> Weights:
         """Random weights, and the statistics with which node values are standardised."""
         return _initial_weights(self, seed, mean, spread)
 
-    def network(self, weights: Weights) -> Network:
-        structure, state = nnx.split(_abstract_network(self))
-        filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
-        return nnx.merge(structure, filled)
+    def encode(
+        self,
+        weights: Weights,
+        plan: Plan,
+        normalisers: tuple[Array, ...] = (),
+        dropout: Dropout | None = None,
+    ) -> Output:
+        """`normalisers` fixes the context of the first layers. The rest use the plan's configs."""
+        members = self.settings.members
+        if members == 1:
+            return self._network(weights)(plan, normalisers, dropout)
+
+        def one(own: Weights, known: tuple[Array, ...], member: Array) -> Output:
+            masks = dropout and dropout._replace(key=jax.random.fold_in(dropout.key, member))
+            return self._network(own)(plan, known, masks)
+
+        known = tuple(array.reshape(len(array), members, -1) for array in normalisers)
+        stacked = jax.vmap(one, (0, 1, 0), 1)(weights, known, jnp.arange(members))
+        return jax.tree.map(lambda array: array.reshape(len(array), -1), stacked)
+
+    def scores(self, weights: Weights, sums: Array) -> Array:
+        """Takes `[..., outputs]`, summed over the nodes, to `[members, ...]`."""
+        if self.settings.members == 1:
+            return self._network(weights).scores(sums)[None]
+        by_member = sums.reshape(*sums.shape[:-1], self.settings.members, -1)
+        score = jax.vmap(lambda own, part: self._network(own).scores(part), (0, sums.ndim - 1))
+        return score(weights, by_member)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: value.shape for name, value in _flatten(_abstract_network(self)).items()}
+        first = (self.settings.members,) * (self.settings.members > 1)
+        return {name: first + a.shape for name, a in _flatten(_abstract_network(self)).items()}
 
     def trainable(self) -> frozenset[str]:
         return frozenset(_flatten(_abstract_network(self), nnx.Param))
@@ -44,26 +80,34 @@ class Architecture:
         """The weights that act after the sum over nodes."""
         return frozenset(name for name in self.trainable() if name.startswith("pooled_head."))
 
+    def _network(self, weights: Weights) -> Any:
+        structure, state = nnx.split(_abstract_network(self))
+        filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
+        return nnx.merge(structure, filled)
+
 
 @partial(compiled, static_argnums=0)
 def _initial_weights(architecture: Architecture, seed: int, mean: Any, spread: Any) -> Weights:
-    network = _new_network(architecture, seed)
-    network.embedding.mean[...] = mean
-    network.embedding.spread[...] = spread
-    return _flatten(network)
+    def one(member: Array) -> Weights:
+        network = _new_network(architecture, jax.random.fold_in(jax.random.key(seed), member))
+        network.standardiser.fit(mean, spread)
+        return _flatten(network)
+
+    members = architecture.settings.members
+    return one(jnp.array(0)) if members == 1 else jax.vmap(one)(jnp.arange(members))
 
 
 @cache
-def _abstract_network(architecture: Architecture) -> Network:
-    return nnx.eval_shape(lambda: _new_network(architecture, 0))
+def _abstract_network(architecture: Architecture) -> nnx.Module:
+    return nnx.eval_shape(lambda: _new_network(architecture, jax.random.key(0)))
 
 
-def _new_network(architecture: Architecture, seed: int) -> Network:
-    rngs = nnx.Rngs(jax.random.key(seed))
-    return Network(architecture.kind, architecture.node_values, architecture.settings, rngs=rngs)
+def _new_network(architecture: Architecture, key: Array) -> Any:
+    family = _FAMILIES[architecture.settings.family]
+    return family(architecture.widths, architecture.settings, rngs=nnx.Rngs(key))
 
 
-def _flatten(network: Network, kind: type = nnx.Variable) -> Weights:
+def _flatten(network: nnx.Module, kind: type = nnx.Variable) -> Weights:
     state = nnx.to_flat_state(nnx.state(network, kind))
     return {_name(path): variable.get_value() for path, variable in state}
 

@@ -20,8 +20,9 @@ class CrossConfigAttention(nnx.Module):
     are. The mean over configs is a sum over the node's states, weighted by their shares.
     """
 
-    def __init__(self) -> None:
-        self.log_temperature = nnx.Param(jnp.zeros(()))
+    def __init__(self, temperature: float = 1.0, largest_weight: float = _LARGEST_WEIGHT) -> None:
+        self.log_temperature = nnx.Param(jnp.log(jnp.float32(temperature)))
+        self.largest_weight = largest_weight
 
     def normaliser(self, inputs: Array, layer: Layer, nodes: int) -> Array:
         """`[nodes, width]`: the mean of `exp(x / T)` over the plan's own configs."""
@@ -31,7 +32,7 @@ class CrossConfigAttention(nnx.Module):
         # Only padding nodes have no states, and with that no normaliser.
         inverse = 1 / jnp.where(normaliser > 0, normaliser, 1)
         weights = self._exponentials(inputs) * gather(inverse, layer.nodes)
-        return inputs * jnp.minimum(weights, _LARGEST_WEIGHT)
+        return inputs * jnp.minimum(weights, self.largest_weight)
 
     def _exponentials(self, inputs: Array) -> Array:
         logits = inputs * jnp.exp(-self.log_temperature[...])

@@ -1,6 +1,7 @@
 """Running the network over a graph, for any number of configs, exactly and in bounded memory."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,12 @@ from scipy.sparse import csr_array
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.configs import Configs
-from tpugraphs.inputs.chunks import Chunk, Planner
+from tpugraphs.inputs.chunks import Block, Chunk, Planner
 from tpugraphs.inputs.padding import bucket_sizes, pad_plan, pad_rows, sizes_of
 from tpugraphs.inputs.plan import Plan, build_plan, readout
 from tpugraphs.inputs.prepared import PreparedGraph
-from tpugraphs.inputs.states import States
+from tpugraphs.inputs.search import Signs
+from tpugraphs.inputs.states import States, dense_states
 from tpugraphs.models.architecture import Architecture, Weights
 from tpugraphs.models.compilation import compiled
 from tpugraphs.models.network import Output
@@ -26,58 +28,70 @@ Normalisers = tuple[AnyArray, ...]  # [nodes, width] for each layer with attenti
 
 @dataclass(frozen=True)
 class Encoder:
-    """Takes distinct configs, and the context's share of each row of their option table."""
+    """Takes distinct configs, and the context's signs for each row of their option table."""
 
     architecture: Architecture
     weights: Weights
     planner: Planner
 
     def as_context(
-        self, graph: PreparedGraph, configs: Configs, shares: AnyArray
+        self, graph: PreparedGraph, configs: Configs, signs: Signs
     ) -> tuple[Sums, Normalisers]:
         """The configs are their own context, whose normalisers are returned too."""
         settings = self.architecture.settings
         normalisers = tuple(
-            np.empty((len(graph), settings.width), np.float32)
-            for _ in range(settings.layers + 1 if settings.attention else 0)
+            np.empty((len(graph), settings.members * settings.width), np.float32)
+            for _ in range(settings.normalisers)
         )
         sums = np.zeros((len(configs), settings.outputs))
-        for chunk in self.planner.chunks(graph, configs, settings.layers):
+        for chunk in self._chunks(graph, configs):
             known: Normalisers = ()
             # A layer's normaliser needs the earlier ones, so each takes a pass over the blocks.
             while chunk.states is None and len(known) < len(normalisers):
-                known += (self._next_normaliser(chunk, configs, shares, known),)
-            used = self._add(sums, chunk, configs, shares, known)
+                known += (self._next_normaliser(chunk, configs, signs, known),)
+            used = self._add(sums, chunk, configs, signs, known)
             for whole, part in zip(normalisers, used, strict=True):
                 whole[chunk.nodes] = np.asarray(part)[: len(chunk.graph)]
         return sums, normalisers
 
     def in_context(
-        self, graph: PreparedGraph, configs: Configs, shares: AnyArray, normalisers: Normalisers
+        self, graph: PreparedGraph, configs: Configs, signs: Signs, normalisers: Normalisers
     ) -> Sums:
         settings = self.architecture.settings
         sums = np.zeros((len(configs), settings.outputs))
-        for chunk in self.planner.chunks(graph, configs, settings.layers):
+        for chunk in self._chunks(graph, configs):
             known = tuple(normaliser[chunk.nodes] for normaliser in normalisers)
-            self._add(sums, chunk, configs, shares, known)
+            self._add(sums, chunk, configs, signs, known)
         return sums
 
+    def _chunks(self, graph: PreparedGraph, configs: Configs) -> Iterator[Chunk]:
+        if not self.architecture.settings.is_local:
+            graph = replace(graph, components=np.unique([0, len(graph)]))
+        return self._planner().chunks(graph, configs, self.architecture.settings.layers)
+
+    def _blocks(self, chunk: Chunk, configs: Configs) -> Iterator[Block]:
+        return self._planner().blocks(chunk, configs, self.architecture.settings.layers)
+
+    def _planner(self) -> Planner:
+        is_local = self.architecture.settings.is_local
+        return self.planner if is_local else replace(self.planner, find_states=dense_states)
+
     def _add(
-        self, sums: Sums, chunk: Chunk, configs: Configs, shares: AnyArray, known: Normalisers
+        self, sums: Sums, chunk: Chunk, configs: Configs, signs: Signs, known: Normalisers
     ) -> tuple[Array, ...]:
         """Adds the chunk's nodes to `sums`, and returns the normalisers that it used."""
-        for block, states in self.planner.blocks(chunk, configs, self.architecture.settings.layers):
-            output = _output(self.architecture, self.weights, *_padded(states, shares, known))
+        for block, states in self._blocks(chunk, configs):
+            output = _output(self.architecture, self.weights, *_padded(states, signs, known))
             sums[block] += _sum_over_nodes(readout(states), output.values)
         return output.normalisers
 
     def _next_normaliser(
-        self, chunk: Chunk, configs: Configs, shares: AnyArray, known: Normalisers
+        self, chunk: Chunk, configs: Configs, signs: Signs, known: Normalisers
     ) -> AnyArray:
         settings = self.architecture.settings
-        total = np.zeros((len(chunk.graph), settings.width))
-        for _, states in self.planner.blocks(chunk, configs, settings.layers):
-            mean = _normaliser(self.architecture, self.weights, *_padded(states, shares, known))
+        total = np.zeros((len(chunk.graph), settings.members * settings.width))
+        for _, states in self._blocks(chunk, configs):
+            mean = _normaliser(self.architecture, self.weights, *_padded(states, signs, known))
             total += np.asarray(mean, np.float64)[: len(total)] * len(states.configs)
         return (total / len(configs)).astype(np.float32)
 
@@ -93,8 +107,8 @@ def _sum_over_nodes(states: AnyArray, values: Array) -> Sums:
     return picks @ np.asarray(values, np.float64)
 
 
-def _padded(states: States, shares: AnyArray, known: Normalisers) -> tuple[Plan, Normalisers]:
-    plan = build_plan(states, shares)
+def _padded(states: States, signs: Signs, known: Normalisers) -> tuple[Plan, Normalisers]:
+    plan = build_plan(states, signs)
     sizes = bucket_sizes(sizes_of(plan))
     return pad_plan(plan, sizes), tuple(pad_rows(array, sizes.nodes) for array in known)
 
@@ -103,7 +117,7 @@ def _padded(states: States, shares: AnyArray, known: Normalisers) -> tuple[Plan,
 def _output(
     architecture: Architecture, weights: Weights, plan: Plan, known: tuple[Any, ...]
 ) -> Output:
-    return architecture.network(weights)(plan, known)
+    return architecture.encode(weights, plan, known)
 
 
 @partial(compiled, static_argnums=0)
@@ -111,4 +125,4 @@ def _normaliser(
     architecture: Architecture, weights: Weights, plan: Plan, known: tuple[Any, ...]
 ) -> Array:
     """The compiler drops the layers after the one that is asked for."""
-    return architecture.network(weights)(plan, known).normalisers[len(known)]
+    return architecture.encode(weights, plan, known).normalisers[len(known)]

@@ -1,33 +1,20 @@
 """The graph network: a cost, or an embedding, for each state of the last layer."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from pydantic import Field
 
-from tpugraphs.data.schema import Kind
+from tpugraphs.inputs.features import Widths
 from tpugraphs.inputs.plan import Layer, Plan
 from tpugraphs.models.attention import CrossConfigAttention
-from tpugraphs.models.embeddings import Embedding
+from tpugraphs.models.embeddings import Embedding, Standardiser
 from tpugraphs.models.message_passing import MessagePassing
-from tpugraphs.models.readout import POOLED_WIDTH, PooledHead
+from tpugraphs.models.readout import NodeCosts, PooledHead
 from tpugraphs.models.rows import gather
-from tpugraphs.settings import Settings
-
-
-class ModelSettings(Settings):
-    width: int = Field(ge=2, le=4096)
-    layers: int = Field(ge=0, le=32)
-    attention: bool
-    readout: Literal["sum", "pooled"] = "sum"
-
-    @property
-    def outputs(self) -> int:
-        """How many numbers each node adds to its graph's sum."""
-        return 1 if self.readout == "sum" else POOLED_WIDTH
+from tpugraphs.models.settings import POOLED_WIDTH, ModelSettings
 
 
 class Dropout(NamedTuple):
@@ -78,14 +65,11 @@ class Activation(nnx.Module):
 class Network(nnx.Module):
     """Runs on any plan: shared or dense, one graph or several, layout or tile."""
 
-    def __init__(
-        self, kind: Kind, node_values: int, settings: ModelSettings, *, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, widths: Widths, settings: ModelSettings, *, rngs: nnx.Rngs) -> None:
         width = settings.width
         shown = 2 * width if settings.attention else width
-        self.embedding = Embedding(
-            kind, node_values, width, use_shares=settings.attention, rngs=rngs
-        )
+        self.standardiser = Standardiser(widths.node)
+        self.embedding = Embedding(widths, width, rngs=rngs)
         self.rounds = nnx.List(
             MessagePassing(shown, width, rngs=rngs) for _ in range(settings.layers)
         )
@@ -93,19 +77,17 @@ class Network(nnx.Module):
             Activation(settings, rngs=rngs) for _ in range(settings.layers + 1)
         )
         self.head = nnx.Linear(shown, width, rngs=rngs)
-        # Thousands of costs are summed, so they start small. A bias would cancel in the centring.
-        small = nnx.initializers.normal(0.1 / width**0.5)
-        self.cost = nnx.Linear(
-            width, settings.outputs, use_bias=False, kernel_init=small, rngs=rngs
-        )
-        self.pooled_head = PooledHead(width, rngs=rngs) if settings.readout == "pooled" else None
+        self.costs = NodeCosts(width, rngs=rngs)
+        self.embeddings = self.pooled_head = nnx.data(None)
+        if settings.readout == "pooled":
+            self.embeddings = nnx.Linear(width, POOLED_WIDTH - 1, use_bias=False, rngs=rngs)
+            self.pooled_head = PooledHead(width, rngs=rngs)
 
     def __call__(
-        self, plan: Plan, normalisers: tuple[Array, ...] = (), dropout: Dropout | None = None
+        self, plan: Plan, normalisers: tuple[Array, ...], dropout: Dropout | None
     ) -> Output:
-        """`normalisers` fixes the context of the first layers. The rest use the plan's configs."""
-        nodes = len(plan.nodes.opcodes)
-        states, found = self.embedding(plan), []
+        nodes, found = len(plan.nodes.opcodes), []
+        states = self.embedding(plan, self.standardiser(jnp.asarray(plan.nodes.values)))
         for depth, layer in enumerate(plan.layers):
             shown, normaliser = self.activations[depth](
                 states,
@@ -118,7 +100,12 @@ class Network(nnx.Module):
                 found.append(normaliser)
             if depth < len(self.rounds):
                 states = self.rounds[depth](states, shown, plan.messages[depth])
-        return Output(self.cost(nnx.gelu(self.head(shown))), tuple(found))
+        hidden = nnx.gelu(self.head(shown))
+        values = self.costs(hidden, plan)[:, None]
+        if self.embeddings is not None:
+            sizes = gather(jnp.asarray(plan.nodes.sizes), layer.nodes)[:, None]
+            values = jnp.hstack([values, self.embeddings(hidden) * sizes / POOLED_WIDTH])
+        return Output(values, tuple(found))
 
     def scores(self, centred: Array) -> Array:
         """Takes `[..., outputs]`, summed over the nodes and centred on the context, to `[...]`."""

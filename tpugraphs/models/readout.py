@@ -1,19 +1,59 @@
-"""From the sum over a graph's nodes to a score."""
+"""From a node's last state to its cost, and from the sum over a graph's nodes to a score."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-POOLED_WIDTH = 16  # The history table holds this many numbers for each (segment, config).
+from tpugraphs.inputs.plan import Plan
+from tpugraphs.models.rows import gather
+from tpugraphs.models.settings import POOLED_WIDTH
+
+_LARGEST_GATE = 8.0
+# What each term weighs before training, chosen by cross-validation on the five sample programs.
+_WASTED_FLOPS, _WASTED_BYTES, _RARITY, _COMPANY, _SIZE, _DECISION = 60, 0.3, 2, -8, 0.03, 0.3
+
+
+class NodeCosts(nnx.Module):
+    """A sum of terms that are known to cost time, each scaled by a factor that the network gives.
+
+    A few programs hold too few independent decisions to learn costs from nothing. The terms carry
+    the ranking from the start, and more data lets the factors take it over.
+    """
+
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        zeros = nnx.initializers.zeros
+        self.factors = nnx.Linear(width, 6, kernel_init=zeros, rngs=rngs)
+
+    def __call__(self, hidden: Array, plan: Plan) -> Array:
+        """Takes `[states, width]` to `[states]`."""
+        flops, memory = plan.options.wastes.T
+        rarity, company, weight = plan.options.signs.T
+        terms = jnp.column_stack(
+            [
+                _WASTED_FLOPS * flops,
+                _WASTED_BYTES * memory,
+                _RARITY * jnp.maximum(rarity, 0) ** 2 * weight,
+                _COMPANY * company * weight,
+                _SIZE * gather(jnp.asarray(plan.nodes.sizes), plan.layers[0].nodes),
+                _DECISION * weight,
+            ]
+        )
+        for messages in plan.messages:
+            terms = gather(terms, messages.parents)
+        gates = self.factors(hidden)
+        # Every factor is positive but the last, which is free to learn what no term foresees.
+        factors = jnp.exp(_LARGEST_GATE * jnp.tanh(gates[:, :-1] / _LARGEST_GATE))
+        return (terms * jnp.hstack([factors, gates[:, -1:]])).sum(axis=1)
 
 
 class PooledHead(nnx.Module):
-    """A linear score plus a small network, through which distant nodes can interact."""
+    """The summed cost, plus a small network through which distant nodes can interact."""
 
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
-        self.direct = nnx.Linear(POOLED_WIDTH, 1, use_bias=False, rngs=rngs)
         self.hidden = nnx.Linear(POOLED_WIDTH, width, rngs=rngs)
-        self.output = nnx.Linear(width, 1, use_bias=False, rngs=rngs)
+        zeros = nnx.initializers.zeros
+        self.output = nnx.Linear(width, 1, use_bias=False, kernel_init=zeros, rngs=rngs)
 
     def __call__(self, pooled: Array) -> Array:
         """Takes `[..., POOLED_WIDTH]` to `[...]`."""
-        return (self.direct(pooled) + self.output(nnx.gelu(self.hidden(pooled))))[..., 0]
+        return pooled[..., 0] + self.output(nnx.gelu(self.hidden(pooled)))[..., 0]

@@ -10,14 +10,14 @@ from jax import Array
 from numpy.typing import NDArray
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, merge_repeats, option_table
-from tpugraphs.data.options import OptionTable
-from tpugraphs.inputs.features import option_shares
+from tpugraphs.data.configs import Configs, merge_repeats
 from tpugraphs.inputs.padding import pad_rows
 from tpugraphs.inputs.prepared import PreparedGraph
+from tpugraphs.inputs.search import Signs, no_signs, read_signs, signs_for
 from tpugraphs.models.architecture import Architecture, Weights
 from tpugraphs.models.compilation import compiled
 from tpugraphs.models.encoder import Encoder, Normalisers, Sums
+from tpugraphs.models.settings import ModelSettings
 
 Scores = NDArray[np.float64]
 
@@ -27,8 +27,8 @@ _HEAD_ROWS = 1024
 class Context(NamedTuple):
     """All that a score takes from the other candidates."""
 
-    options: OptionTable
-    option_shares: AnyArray
+    configs: Configs  # None of them, but their options.
+    signs: Signs
     normalisers: list[Normalisers]  # For each segment.
     mean_sum: AnyArray
     mean_score: float
@@ -44,43 +44,48 @@ class Scoring:
     def predict(self, configs: Configs) -> Scores:
         """Scores configs against each other."""
         distinct, inverse = merge_repeats(configs)
-        shares = option_shares(distinct)
-        sums = _total(self.encoder.as_context(s, distinct, shares)[0] for s in self.segments)
-        scores = self._scores(sums - sums.mean(axis=0))
+        signs = signs_of(distinct, self.encoder.architecture.settings)
+        sums = _total(self.encoder.as_context(s, distinct, signs)[0] for s in self.segments)
+        scores = self._scores(sums, sums.mean(axis=0))
         return (scores - scores.mean())[inverse]
 
     def context(self, configs: Configs) -> Context:
         """What it takes to score others as `predict` scores these."""
         distinct, _ = merge_repeats(configs)
-        shares, normalisers = option_shares(distinct), []
+        signs, normalisers = signs_of(distinct, self.encoder.architecture.settings), []
 
         def encode(segment: PreparedGraph) -> Sums:
-            sums, found = self.encoder.as_context(segment, distinct, shares)
+            sums, found = self.encoder.as_context(segment, distinct, signs)
             normalisers.append(found)
             return sums
 
         sums = _total(map(encode, self.segments))
         mean = sums.mean(axis=0)
-        mean_score = float(self._scores(sums - mean).mean())
-        return Context(option_table(distinct), shares, normalisers, mean, mean_score)
+        mean_score = float(self._scores(sums, mean).mean())
+        return Context(distinct[[]], signs, normalisers, mean, mean_score)
 
     def in_context(self, configs: Configs, context: Context) -> Scores:
         distinct, inverse = merge_repeats(configs)
-        rows = context.options.find(option_table(distinct))
-        shares = np.where(rows >= 0, context.option_shares[rows], 0)
+        signs = signs_for(distinct, context.configs, context.signs)
         sums = _total(
-            self.encoder.in_context(segment, distinct, shares, normalisers)
+            self.encoder.in_context(segment, distinct, signs, normalisers)
             for segment, normalisers in zip(self.segments, context.normalisers, strict=True)
         )
-        return (self._scores(sums - context.mean_sum) - context.mean_score)[inverse]
+        return (self._scores(sums, context.mean_sum) - context.mean_score)[inverse]
 
-    def _scores(self, centred: Sums) -> Scores:
+    def _scores(self, sums: Sums, mean: AnyArray) -> Scores:
         architecture, weights = self.encoder.architecture, self.encoder.weights
-        if architecture.settings.readout == "sum":
-            return centred[:, 0]
-        blocks = np.split(centred.astype(np.float32), range(_HEAD_ROWS, len(centred), _HEAD_ROWS))
+        if architecture.settings.is_centred:
+            sums = sums - mean
+            if architecture.settings.readout == "sum":
+                return sums.mean(axis=1)
+        blocks = np.split(sums.astype(np.float32), range(_HEAD_ROWS, len(sums), _HEAD_ROWS))
         scores = [_head(architecture, weights, pad_rows(block, _HEAD_ROWS)) for block in blocks]
-        return np.concatenate(scores, dtype=np.float64)[: len(centred)]
+        return np.concatenate(scores, dtype=np.float64)[: len(sums)]
+
+
+def signs_of(distinct: Configs, settings: ModelSettings) -> Signs:
+    return read_signs(distinct) if settings.search_signs else no_signs(distinct)
 
 
 def _total(parts: Iterable[Sums]) -> Sums:
@@ -88,5 +93,5 @@ def _total(parts: Iterable[Sums]) -> Sums:
 
 
 @partial(compiled, static_argnums=0)
-def _head(architecture: Architecture, weights: Weights, centred: Any) -> Array:
-    return architecture.network(weights).scores(centred)
+def _head(architecture: Architecture, weights: Weights, sums: Any) -> Array:
+    return architecture.scores(weights, sums).mean(axis=0)

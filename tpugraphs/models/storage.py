@@ -7,39 +7,21 @@ one whole model to the next in a single step.
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import safetensors.numpy
 from pydantic import StringConstraints, ValidationError
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.files import make_folder, write_atomically
-from tpugraphs.inputs.features import node_width
-from tpugraphs.inputs.prepared import InputSettings, Segmentation
 from tpugraphs.models.architecture import Architecture
-from tpugraphs.models.network import ModelSettings
-from tpugraphs.settings import Settings
+from tpugraphs.models.description import Description
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "model.json"
 _RESTORE = "Restore the folder from a copy, or train again."
-
-
-class Description(Settings):
-    """All of a model but its weights. `provenance` says how it was trained, for people to read."""
-
-    kind: Kind
-    inputs: InputSettings
-    model: ModelSettings
-    segmentation: Segmentation | None = None
-    provenance: dict[str, Any]
-
-    @property
-    def architecture(self) -> Architecture:
-        return Architecture(self.kind, node_width(self.inputs.extras), self.model)
 
 
 class _Stored(Description):

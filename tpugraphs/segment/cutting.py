@@ -8,8 +8,9 @@ import numpy as np
 
 from tpugraphs.data.arrays import starts_of
 from tpugraphs.data.graph import Graph
-from tpugraphs.inputs.prepared import InputSettings, PreparedGraph, Segmentation, prepare
+from tpugraphs.inputs.prepared import PreparedGraph, prepare
 from tpugraphs.inputs.pruning import prune
+from tpugraphs.inputs.settings import InputSettings, Segmentation
 from tpugraphs.segment.partition import partition
 
 
@@ -42,11 +43,11 @@ def _cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None)
     has_choices = graph.node_config_ids is None or len(graph.node_config_ids) > 0
     kept, edges = prune(graph, inputs.reach if has_choices else 0)
     if segmentation is None or len(kept) <= segmentation.above:
-        whole = prepare(graph, kept, edges, inputs.extras)
+        whole = prepare(graph, kept, edges, inputs)
         return CutGraph(whole, (whole,))
     ends = np.searchsorted(kept, edges)
     labels = partition(len(kept), ends, segmentation.nodes, segmentation.partition)
     inside = labels[ends[:, 0]] == labels[ends[:, 1]]
-    whole = prepare(graph, kept[np.argsort(labels, kind="stable")], edges[inside], inputs.extras)
+    whole = prepare(graph, kept[np.argsort(labels, kind="stable")], edges[inside], inputs)
     parts = [whole.part(slice(*run)) for run in pairwise(starts_of(np.bincount(labels)).tolist())]
     return CutGraph(whole, tuple(part for part in parts if (part.columns >= 0).any()))

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
 
 class Scored(NamedTuple):
-    scores: Array  # [lists, configs]
+    scores: Array  # [lists, members, configs]. Each member of an ensemble ranks by itself.
     fresh: Array  # [lists, fresh segments, configs, outputs]
 
 
@@ -51,25 +51,28 @@ class Objective:
     dropout: float
 
     def score(self, weights: Weights, batch: Batch, key: Array) -> Scored:
-        network = self.architecture.network(weights)
+        architecture, stale = self.architecture, jnp.asarray(batch.stale)
         dropout = Dropout(self.dropout, key, jnp.asarray(batch.node_ids)) if self.dropout else None
-        values = network(batch.plan, dropout=dropout).values
-        # Centred node by node: in float32, the sum would bury the differences between configs.
-        last = batch.plan.layers[-1]
-        means = sum_into(values * last.shares[:, None], last.nodes, len(batch.slots))
-        centred = gather(values - gather(means, last.nodes), batch.readout)
-        fresh = sum_into(centred, batch.slots, batch.fresh_weights.size)
+        values = architecture.encode(weights, batch.plan, dropout=dropout).values
+        if architecture.settings.is_centred:
+            # Node by node: in float32, the sum would bury the differences between configs.
+            last = batch.plan.layers[-1]
+            means = sum_into(values * last.shares[:, None], last.nodes, len(batch.slots))
+            values -= gather(means, last.nodes)
+            stale -= stale.mean(axis=1, keepdims=True, where=batch.where[..., None])
+        fresh = sum_into(gather(values, batch.readout), batch.slots, batch.fresh_weights.size)
         fresh = fresh.reshape(*batch.fresh_weights.shape, *fresh.shape[1:])
-
-        stale = batch.stale - jnp.mean(batch.stale, 1, keepdims=True, where=batch.where[..., None])
-        pooled = (fresh * batch.fresh_weights[..., None, None]).sum(axis=1) + stale
-        return Scored(network.scores(pooled), fresh)
+        sums = (fresh * batch.fresh_weights[..., None, None]).sum(axis=1) + stale
+        return Scored(architecture.scores(weights, sums).swapaxes(0, 1), fresh)
 
     def compare(self, scores: Array, batch: Batch) -> Array:
         """The loss. It reads only the batch's labels, so it may span the lists of all devices."""
-        where = jnp.asarray(batch.where)
-        error = losses.mse(scores, jnp.asarray(batch.log_ratios), where)
+        where, ranks, log_ratios = (
+            jnp.broadcast_to(labels[:, None], scores.shape)
+            for labels in (batch.where, batch.ranks, batch.log_ratios)
+        )
+        error = losses.mse(scores, log_ratios, where)
         if self.loss == "mse":
             return error
-        loss = _RANKING_LOSSES[self.loss](scores, jnp.asarray(batch.ranks), where)
+        loss = _RANKING_LOSSES[self.loss](scores, ranks, where)
         return loss + self.mse_weight * error if self.mse_weight else loss

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from tpugraphs.data.arrays import AnyArray, starts_of
 from tpugraphs.files import cache_folder, write_atomically
-from tpugraphs.inputs.prepared import Partitioner
+from tpugraphs.inputs.settings import Partitioner
 
 _CACHE_VERSION = 1
 _FEWEST_NODES_CACHED = 4096  # Below this, METIS is as quick as the disk.

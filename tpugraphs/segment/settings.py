@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tpugraphs.inputs.prepared import Partitioner
+from tpugraphs.inputs.settings import Partitioner
 from tpugraphs.settings import Settings
 
 

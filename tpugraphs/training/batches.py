@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tpugraphs.inputs.features import option_shares
 from tpugraphs.inputs.padding import Sizes, pad_plan, pad_rows
 from tpugraphs.inputs.plan import build_plan, join_plans, readout
-from tpugraphs.inputs.states import StateFinder, shared_states
+from tpugraphs.inputs.states import StateFinder, dense_states, shared_states
 from tpugraphs.segment.objective import Batch
 from tpugraphs.training.memory import fitting_states
 from tpugraphs.training.recipe import Recipe
@@ -20,17 +19,18 @@ def build_batch(
     visits: Sequence[Visit], recipe: Recipe, find_states: StateFinder = shared_states
 ) -> Batch:
     """Each list is its own context. The plan is not yet padded, and `stale` is not yet filled."""
+    find_states = find_states if recipe.model.is_local else dense_states
     shape = (len(visits), recipe.training.configs_per_graph)
     ranks, log_ratios = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
     where = np.zeros(shape, bool)
     fresh_weights = np.zeros((len(visits), recipe.segments.per_step), np.float32)
     plans, readouts, slots, node_ids, first_state = [], [], [], [], 0
-    for row, (key, pool, segments, draw) in enumerate(visits):
+    for row, (key, pool, signs, segments, draw) in enumerate(visits):
         # While the head is tuned nothing is fresh, and a plan without nodes stands in.
         fresh = [segments[index] for index in draw.fresh] or [segments[0].part(slice(0, 0))]
         found = fitting_states(fresh, pool.configs, recipe, find_states)
         for place, states in enumerate(found):
-            plans.append(build_plan(states, option_shares(states.configs, states.graph.columns)))
+            plans.append(build_plan(states, signs))
             readouts.append(pad_rows(readout(states).T, shape[1]).T + first_state)
             slots.append(np.full(len(states.graph), row * fresh_weights.shape[1] + place, np.int32))
             first_state += len(plans[-1].layers[-1].nodes)

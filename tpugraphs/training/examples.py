@@ -3,15 +3,19 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, first_occurrences, option_table
+from tpugraphs.data.configs import Configs, first_occurrences, merge_repeats, option_table
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.reading import Pending
 from tpugraphs.data.record import Record
+from tpugraphs.inputs.search import Signs, read_signs
+
+_CONFIGS_FOR_SIGNS = 4096
 
 
 class Example(NamedTuple):
@@ -38,6 +42,14 @@ class Measured:
         # Roughly, in bytes, with what is derived from the graph.
         stored = record.configs.choices.nbytes + option_table(record.configs).rows.nbytes
         self.size = 2 * record.graph.node_feat.nbytes + stored + 40 * len(targets) + 10_000
+
+    @cached_property
+    def signs(self) -> Signs:
+        """From all the candidates, measured or not, as they will be when the record is ranked."""
+        firsts = first_occurrences(self.record.configs)
+        distinct = np.flatnonzero(firsts == np.arange(len(firsts)))
+        picked = np.random.default_rng(0).permutation(distinct)[:_CONFIGS_FOR_SIGNS]
+        return read_signs(merge_repeats(self.record.configs[np.sort(picked)])[0])
 
     def sample(self, count: int, rng: np.random.Generator) -> Example:
         """Up to `count` configs, without repeats."""

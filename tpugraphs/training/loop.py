@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import DivergenceError
-from tpugraphs.models.storage import Description
+from tpugraphs.models.description import Description
 from tpugraphs.progress import progress_bar
 from tpugraphs.training.checkpoints import Checkpoints, Kept, RunState
 from tpugraphs.training.devices import own_copy

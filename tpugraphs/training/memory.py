@@ -6,9 +6,10 @@ import numpy as np
 
 from tpugraphs.data.configs import Configs
 from tpugraphs.inputs.padding import Sizes, bucket_sizes
-from tpugraphs.inputs.prepared import PreparedGraph, Segmentation
+from tpugraphs.inputs.prepared import PreparedGraph
+from tpugraphs.inputs.settings import Segmentation
 from tpugraphs.inputs.states import StateFinder, States
-from tpugraphs.models.network import ModelSettings
+from tpugraphs.models.settings import ModelSettings
 from tpugraphs.training.recipe import Recipe
 
 SHORTEST_LIST = 4

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tpugraphs.data.schema import Kind
-from tpugraphs.inputs.prepared import InputSettings
-from tpugraphs.models.network import ModelSettings
+from tpugraphs.inputs.settings import InputSettings
+from tpugraphs.models.settings import ModelSettings
 from tpugraphs.segment.settings import SegmentSettings
 from tpugraphs.settings import Settings
 
@@ -18,8 +18,10 @@ class TrainingSettings(Settings):
     loss: Literal["pairwise_hinge", "pairwise_logistic", "list_mle", "mse"]
     mse_weight: float = Field(ge=0)
     dropout: float = Field(ge=0, lt=1)
+    sign_dropout: float = Field(ge=0, le=1)
     learning_rate: float = Field(gt=0)
     warmup: float = Field(ge=0, lt=1)
+    cosine: bool
     weight_decay: float = Field(ge=0)
     clip_norm: float = Field(gt=0)
     memory_mib: float = Field(gt=0)

@@ -19,6 +19,8 @@ from tpugraphs.training.run_folder import RunFolder, request
 from tpugraphs.training.starting import settled
 from tpugraphs.training.survey import Surveyed, survey
 
+_FEW_MEASUREMENTS = 1024
+
 
 @processes.watching_peers()
 def train(
@@ -44,7 +46,8 @@ def train(
     Args:
         records: records, files or folders, all layout or all tile. Of a folder that holds
             splits, `valid/` is validated on and `test/` is left alone.
-        recipe: a named recipe or a TOML file. By default, the one named after the records' kind.
+        recipe: a named recipe or a TOML file. By default, the one named after the records' kind,
+            or "adapt" for `init` with up to 1,024 measured configs in all.
         seed: fixes the initial weights, the sampling and the dropout.
         steps: short for `overrides={"training.steps": steps}`.
         overrides: recipe keys to change, such as `{"model.width": 128}`.
@@ -80,6 +83,8 @@ def train(
         for_validation = evaluation_split(of_kind(as_lazy(valid), training[0].kind))
     held_out = check(for_validation, "validate on", required=valid is not None)
 
+    if init and recipe is None and sum(record.measured for record in training) <= _FEW_MEASUREMENTS:
+        recipe = "adapt"
     settings = settled(recipe_for(training[0], recipe, overrides, steps), training, init)
     for record in [training[0], *held_out[:1]]:
         _require_kind(record, settings.kind, "the recipe" if init is None else "the init model")

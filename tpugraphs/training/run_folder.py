@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from tpugraphs.cost_model import CostModel
+from tpugraphs.data.checksums import checksum
 from tpugraphs.errors import InputError, first_few
 from tpugraphs.files import make_folder, read_versioned, write_versioned
 from tpugraphs.models.storage import require_unclaimed
@@ -138,7 +139,4 @@ class RunFolder:
 
 
 def _sum(model: CostModel) -> str:
-    digest = hashlib.sha256()
-    for _, array in sorted(model._weights.items()):
-        digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()[:16]
+    return checksum(np.asarray(array) for _, array in sorted(model._weights.items()))

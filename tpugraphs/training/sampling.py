@@ -14,7 +14,9 @@ import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.record import Record, name_of
-from tpugraphs.inputs.prepared import PreparedGraph, Segmentation
+from tpugraphs.inputs.prepared import PreparedGraph
+from tpugraphs.inputs.search import Signs, no_signs
+from tpugraphs.inputs.settings import Segmentation
 from tpugraphs.segment.cutting import cut
 from tpugraphs.segment.history import PoolKey
 from tpugraphs.segment.schedule import Draw, draw, draw_for_head
@@ -29,6 +31,7 @@ class Visit(NamedTuple):
 
     key: PoolKey
     pool: Example
+    signs: Signs
     segments: tuple[PreparedGraph, ...]
     draw: Draw
 
@@ -55,7 +58,10 @@ class Sampler:
             drawn = draw(settings, len(segments), earlier, seed)
         rng = np.random.default_rng([*seed, 2, drawn.pool])
         pool = measured.sample(recipe.training.configs_per_graph, rng)
-        return Visit(PoolKey(lane, graph, drawn.pool), pool, segments, drawn)
+        signs = measured.signs if recipe.model.search_signs else no_signs(pool.configs)
+        if rng.random() < recipe.training.sign_dropout:
+            signs = signs.silenced()
+        return Visit(PoolKey(lane, graph, drawn.pool), pool, signs, segments, drawn)
 
     def _segments(self, record: Record) -> tuple[PreparedGraph, ...]:
         graph = cut(record.graph, self.recipe.inputs, self.segmentation)

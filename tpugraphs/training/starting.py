@@ -10,7 +10,7 @@ import numpy as np
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import InputError
 from tpugraphs.inputs.features import value_moments, value_statistics
-from tpugraphs.models.storage import Description
+from tpugraphs.models.description import Description
 from tpugraphs.segment.cutting import cut
 from tpugraphs.training import processes
 from tpugraphs.training.examples import Examples
@@ -37,6 +37,18 @@ def settled(recipe: Recipe, records: Sequence[Surveyed], init: CostModel | None)
             'segments.head_tuning needs a model whose readout is "pooled": summed costs have no '
             "head to tune. Set model.readout=pooled, or segments.head_tuning=0."
         )
+    if recipe.segments.when != "never" and not recipe.model.is_centred:
+        raise InputError(
+            f'the model family "{recipe.model.family}" runs on whole graphs only. '
+            "Set segments.when=never."
+        )
+    if recipe.model.family.startswith("paper") and (
+        (recipe.model.family == "paper-gcn") != (recipe.kind == "layout") or not recipe.model.layers
+    ):
+        raise InputError(
+            'the model family "paper-gcn" is for layout, "paper-sage" and "paper-sage-late" are '
+            "for tile, and all need model.layers of at least 1."
+        )
     asked, devices = recipe.training.graphs_per_step, jax.device_count()
     if asked % devices:
         recipe = recipe.changed("training", graphs_per_step=asked + -asked % devices)
@@ -52,13 +64,14 @@ def settled(recipe: Recipe, records: Sequence[Surveyed], init: CostModel | None)
 def describe(
     records: Sequence[Surveyed], recipe: Recipe, seed: int, init: CostModel | None
 ) -> Description:
-    earlier = [] if init is None else init._description.provenance.get("trained_on", [])
+    earlier = {} if init is None else init._description.provenance
     provenance = {
         "tpugraphs": version("tpugraphs"),
         "seed": seed,
         "training": recipe.training.model_dump(),
         "segments": recipe.segments.model_dump(),
-        "trained_on": sorted({*earlier, *(record.id for record in records)}),
+        "trained_on": sorted({*earlier.get("trained_on", []), *(r.id for r in records)}),
+        "graphs": sorted({*earlier.get("graphs", []), *(r.graph_checksum for r in records)}),
     }
     return Description(
         kind=recipe.kind,

@@ -56,6 +56,8 @@ class Optimiser:
         warmup, peak = int(settings.warmup * steps), settings.learning_rate
         if step < warmup:
             return peak * (step + 1) / (warmup + 1)
+        if not settings.cosine:
+            return peak
         return peak * float(1 + np.cos(np.pi * (step - warmup) / (steps - warmup))) / 2
 
     def start(self, weights: Weights) -> Any:
@@ -87,7 +89,7 @@ def loss_and_gradients(
 
 def _transformation(rate: float, weight_decay: float, clip_norm: float) -> Any:
     def matrices(weights: Weights) -> dict[str, bool]:
-        return {name: array.ndim > 1 for name, array in weights.items()}
+        return {name: name.endswith((".kernel", ".embedding")) for name in weights}
 
     return optax.chain(
         optax.clip_by_global_norm(clip_norm),

@@ -1,12 +1,11 @@
 """A first pass over the records, so that any fault shows before training starts."""
 
-import hashlib
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpugraphs.data.configs import option_table
+from tpugraphs.data.checksums import graph_checksum, record_checksum
 from tpugraphs.data.hlo.reading import Pending
 from tpugraphs.data.ids import program_of
 from tpugraphs.data.loading import LazyRecords, each_record
@@ -27,7 +26,9 @@ class Surveyed(NamedTuple):
     kind: Kind
     extras: list[str]
     measured_by: str
+    measured: int  # Distinct configs with a runtime.
     checksum: str
+    graph_checksum: str
     read: Pending
 
 
@@ -85,7 +86,8 @@ def _facts(record: Record) -> dict[str, Any] | str:
     name = name_of(record)
     if record.targets is None:
         return f"{name} has no runtimes"
-    if len(np.unique(Measured(record).targets)) < 2:
+    targets = Measured(record).targets
+    if len(np.unique(targets)) < 2:
         return f"{name} has no two configs with different runtimes"
     return {
         "id": record.id,
@@ -94,23 +96,7 @@ def _facts(record: Record) -> dict[str, Any] | str:
         "kind": record.kind,
         "extras": list(record.graph.extras),
         "measured_by": record.measured_by or "not stated (the dataset: TPU v3)",
-        "checksum": _checksum(record),
+        "measured": len(targets),
+        "checksum": record_checksum(record),
+        "graph_checksum": graph_checksum(record.graph),
     }
-
-
-def _checksum(record: Record) -> str:
-    """Of all that training reads. It tells a changed record, wherever its file has moved."""
-    graph, configs, digest = record.graph, record.configs, hashlib.sha256()
-    for array in (
-        graph.node_feat,
-        graph.node_opcode,
-        graph.edge_index,
-        graph.node_config_ids,
-        option_table(configs).rows,
-        configs.choices,
-        record.targets,
-        *(graph.extras[name] for name in sorted(graph.extras)),
-    ):
-        if array is not None:
-            digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:16]

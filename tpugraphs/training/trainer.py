@@ -8,10 +8,9 @@ import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.inputs.chunks import Planner
-from tpugraphs.inputs.features import option_shares
 from tpugraphs.models.architecture import Weights
+from tpugraphs.models.description import Description
 from tpugraphs.models.encoder import Encoder
-from tpugraphs.models.storage import Description
 from tpugraphs.segment.history import HistoryTable
 from tpugraphs.segment.objective import Batch
 from tpugraphs.training.batches import build_batch
@@ -93,7 +92,7 @@ class Trainer:
                 self.counts["age"] += step - entry.step
                 continue
             started, segment = time.perf_counter(), visit.segments[index]
-            sums, _ = encoder.as_context(segment, configs, option_shares(configs, segment.columns))
+            sums, _ = encoder.as_context(segment, configs, visit.signs)
             total += sums - sums.mean(axis=0)
             if visit.draw.lasts:
                 self.table.write(visit.key, index, sums, step)

@@ -20,10 +20,13 @@ _log = logging.getLogger(__name__)
 LEFT_OUT = "attention-medium"
 
 # The candidates are random, so there is nothing to learn from which options are popular.
-# A few hundred noisy labels call for a narrow model and strong dropout.
+# What pads a TPU's tiles says little about this device, so the model must learn more than usual,
+# and its few hundred noisy labels call for strong dropout.
 _RECIPE = {
-    "model.attention": False,
-    "model.width": 32,
+    "model.search_signs": False,
+    "model.layers": 2,
+    "training.loss": "pairwise_hinge",
+    "training.learning_rate": 3e-3,
     "training.dropout": 0.3,
     "training.graphs_per_step": 4,
 }

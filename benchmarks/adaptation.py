@@ -1,0 +1,73 @@
+"""Learning a left-out program from a few of its measurements.
+
+    python -m benchmarks.adaptation DATA WORK_FOLDER
+
+Every method gets the same measured configs, and nothing else of the program. All are judged on up
+to 2,000 of its other distinct configs. The command resumes. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import time
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+import tpugraphs as tg
+from benchmarks.commands import require
+from benchmarks.folds import Folds, folds_from, kept
+from tpugraphs.evaluation.references import ridge_scores
+from tpugraphs.metrics import kendall_tau
+from tpugraphs.training.examples import Measured
+
+COUNTS = (16, 32, 128)
+
+
+def split_taus(folds: Folds, name: str, seed: int, count: int) -> dict[str, float]:
+    drawn = Measured(folds.programs[name]).sample(2128, np.random.default_rng(seed))
+    _, graph, configs, targets = drawn
+    few, others = tg.Record(name, graph, configs[:count], targets[:count]), configs[count:]
+    before = folds.model(name, seed)
+    started = time.perf_counter()
+    adapted = tg.train(few, init=before, seed=seed)
+    seconds = time.perf_counter() - started
+    scores = {
+        "not adapted": before.predict(graph, others),
+        "adapted": adapted.predict(graph, others),
+        "from scratch": tg.train(few, "adapt", seed=seed).predict(graph, others),
+        "ridge": ridge_scores(few.configs, targets[:count], others),
+    }
+    return {"seconds": seconds} | {k: kendall_tau(s, targets[count:]) for k, s in scores.items()}
+
+
+def main() -> None:
+    folds, _ = folds_from(argparse.ArgumentParser(description=__doc__))
+    runs = pd.DataFrame(
+        {
+            "measured": count,
+            "seed": seed,
+            **kept(
+                folds.work / f"adaptation/{name}-{seed}-{count}.json",
+                partial(split_taus, folds, name, seed, count),
+            ),
+        }
+        for seed in range(3)
+        for name in folds.programs
+        for count in COUNTS
+    )
+    by_seed = runs.groupby(["measured", "seed"]).mean().groupby("measured")
+    means = by_seed.mean().assign(seconds=runs.groupby("measured").seconds.median())
+    print(
+        means.round(3).to_string(), "\n\nOver seeds:", by_seed.std().round(3).to_string(), sep="\n"
+    )
+    require(
+        {
+            "ahead of ridge": bool((means.adapted > means.ridge).all()),
+            "ahead of training from scratch": bool((means.adapted > means["from scratch"]).all()),
+            "a tau of 0.65 with 128 measurements": means.adapted[128] >= 0.65,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

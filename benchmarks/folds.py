@@ -1,0 +1,60 @@
+"""Models trained on all of the sample's five programs but one, kept in a work folder."""
+
+import argparse
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tpugraphs as tg
+from tpugraphs.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Folds:
+    data: Path
+    work: Path
+
+    @cached_property
+    def programs(self) -> dict[str, tg.Record]:
+        records = tg.load_all(self.data / "npz/layout/xla/default/train")
+        return {record.id.rpartition(":")[2]: record for record in records}
+
+    def model(
+        self, left_out: str, seed: int, recipe: str = "layout", **overrides: Any
+    ) -> tg.CostModel:
+        """Trains it, unless an earlier call has. The left-out program is never validated on."""
+        others = [record for name, record in self.programs.items() if name != left_out]
+        out = self.folder(left_out, seed, recipe, **overrides)
+        return tg.train(others, recipe, seed=seed, overrides=overrides, out=out, resume=True)
+
+    def folder(self, left_out: str, seed: int, recipe: str = "layout", **overrides: Any) -> Path:
+        changes = [f"{key}={value}" for key, value in overrides.items()]
+        return self.work / ",".join([recipe, *changes]) / f"{left_out}-{seed}"
+
+    def sampled(self, name: str) -> tg.Record:
+        """1,000 of a program's configs, repeats and all."""
+        record = self.programs[name]
+        assert record.runtimes is not None
+        rows = np.random.default_rng(0).choice(len(record.configs), 1000, replace=False)
+        return tg.Record(name, record.graph, record.configs[rows], record.runtimes[rows])
+
+
+def kept(path: Path, compute: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    """The figures in `path`, which are computed if it does not exist."""
+    if not path.exists():
+        figures = json.dumps(compute())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, figures.encode())
+    return json.loads(path.read_bytes())
+
+
+def folds_from(parser: argparse.ArgumentParser) -> tuple[Folds, argparse.Namespace]:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    arguments = parser.parse_args()
+    return Folds(arguments.data, arguments.work), arguments

@@ -1,0 +1,49 @@
+"""The tile recipe on real kernels, each left out of training in turn.
+
+    python -m benchmarks.kernels DATA/pb/op_tuning_data.pb
+
+Kernels with at least 10 runs are judged, and all the others are trained on. Exits with 1 if the
+top-5 slowdown is above half of a random order's.
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+
+import tpugraphs as tg
+from benchmarks.commands import require
+
+
+def left_out(kernels: list[tg.Record], kernel: tg.Record, recipe: str) -> dict[str, float]:
+    model = tg.train([other for other in kernels if other is not kernel], recipe)
+    # The compiler's default is config 0, so the configs are shuffled: no position can tell.
+    order = np.random.default_rng(0).permutation(len(kernel.configs))
+    shuffled = tg.Record("", kernel.graph, kernel.configs[order], np.asarray(kernel.targets)[order])
+    ours = tg.evaluate(model, shuffled).iloc[0]
+    rules = tg.evaluate_references(kernel).set_index("reference")
+    return {
+        "runs": len(order),
+        "tau": ours.kendall_tau,
+        "top-1": ours.slowdown_1,
+        "top-5": ours.slowdown_5,
+        "random top-5": rules.slowdown_5["random"],
+        "default": rules.slowdown_1["default"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("--recipe", default="tile")
+    arguments = parser.parse_args()
+    kernels = list(tg.load_all(arguments.file))
+    judged = [kernel for kernel in kernels if len(kernel.configs) >= 10]
+    table = pd.DataFrame({k.id: left_out(kernels, k, arguments.recipe) for k in judged}).T
+    table.loc["mean"] = means = table.mean()
+    print(table.round(3).to_string())
+    require({"half of a random order's slowdown": means["top-5"] <= means["random top-5"] / 2})
+
+
+if __name__ == "__main__":
+    main()

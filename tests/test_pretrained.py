@@ -1,0 +1,83 @@
+"""Ensembles, the shipped model, and adapting a model to a new program."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tpugraphs as tg
+from tests import generated
+from tests.generated import assert_same_scores, random_model
+from tpugraphs.metrics import kendall_tau
+from tpugraphs.models import encoder
+
+
+def scaled(model, factor):
+    return replace(model, _weights={name: factor * array for name, array in model._weights.items()})
+
+
+@pytest.mark.parametrize("settings", [{}, {"readout": "pooled"}], ids=str)
+def test_an_ensemble_is_the_mean_of_its_members_on_one_plan(settings, tmp_path, monkeypatch):
+    def build_plan(*arguments, real=encoder.build_plan):
+        plans.append(real(*arguments))
+        return plans[-1]
+
+    record, plans = generated.layout_record(0), []
+    members = [scaled(random_model(**settings), factor) for factor in (1, 0.8, 1.1)]
+    tg.CostModel.ensemble([tg.CostModel.ensemble(members[:2]), members[2]]).save(tmp_path)
+    together = tg.CostModel.load(tmp_path)
+    expected = np.mean([m.predict(record.graph, record.configs) for m in members], axis=0)
+    assert_same_scores(together.scorer(record.graph, record.configs)(record.configs), expected)
+    monkeypatch.setattr(encoder, "build_plan", build_plan)
+    assert_same_scores(together.predict(record.graph, record.configs), expected)
+    assert len(plans) == 1
+
+
+def test_unlike_models_make_no_ensemble():
+    with pytest.raises(tg.InputError, match=r"differ in inputs\.hops, model\.layers"):
+        tg.CostModel.ensemble([random_model(), random_model(hops=2, layers=1)])
+    with pytest.raises(tg.InputError, match="not 0"):
+        tg.CostModel.ensemble([])
+
+
+def test_the_members_of_an_ensemble_train_together_and_differ():
+    records = [generated.layout_record(seed) for seed in range(7)]
+    overrides = generated.SMALL | {"members": 2, "learning_rate": 5e-3, "dropout": 0.1}
+    model = tg.train(records[:6], overrides=overrides)
+    assert tg.evaluate(model, records[6]).kendall_tau[0] > 0.7
+    assert not np.allclose(*model._weights["head.kernel"])
+
+
+def test_the_shipped_models_are_small():
+    files = list((Path(tg.__file__).parent / "pretrained").rglob("*.*"))
+    assert 0 < sum(path.stat().st_size for path in files) < 5e6
+
+
+def test_the_shipped_model_knows_the_programs_that_it_was_trained_on(real):
+    model, known = tg.CostModel.pretrained("layout"), real("unet3d")
+    with pytest.warns(UserWarning, match="training set.*renamed"):
+        assert tg.evaluate(model, replace(known, id="renamed")).kendall_tau[0] > 0.4
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_shipped_model_ranks_a_random_search_that_it_has_not_seen(sample):
+    record = tg.load(sample / "npz/layout/xla/random/valid/unet_3d.4x4.bf16.npz")
+    assert tg.evaluate(tg.CostModel.pretrained(), record).kendall_tau[0] > 0.4
+
+
+def test_there_is_no_pretrained_tile_model():
+    with pytest.raises(tg.InputError, match="tpugraphs train"):
+        tg.CostModel.pretrained("tile")
+
+
+def test_a_few_measurements_adapt_a_model_to_a_new_rule():
+    record, model = generated.layout_record(0, configs=500), tg.CostModel.pretrained()
+    few = tg.Record("few", record.graph, record.configs[:64], record.runtimes[:64])
+    adapted = tg.train(few, init=model)
+    before, after = (
+        kendall_tau(m.predict(record.graph, record.configs[64:]), record.runtimes[64:])
+        for m in (model, adapted)
+    )
+    assert adapted._description.provenance["step"] == 100
+    assert after > max(0.6, before + 0.2)

@@ -1,0 +1,94 @@
+"""What a layout does to a tensor on a TPU, in terms that carry over between programs.
+
+Memory is tiled 8 x 128 over a tensor's two most minor axes, and both are padded to whole tiles.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.inputs.tensors import Role, Tensors
+
+_LANES, _SUBLANES = 128, 8
+_NAMED_ROLES = np.array([role for role in Role if role != Role.NONE])
+_LEAST_SHARE = 1e-7
+
+LAYOUT_VALUES = 3 * (11 + len(_NAMED_ROLES)) + 1
+WASTE_TERMS = 2
+
+
+class Placement(NamedTuple):
+    """Each `[options, 3]`, for the output, the input and the kernel."""
+
+    chosen: AnyArray  # False where the compiler chooses, or there is no such tensor.
+    minor: AnyArray  # The most minor axis.
+    second: AnyArray
+    minor_size: AnyArray
+    second_size: AnyArray
+    padding: AnyArray  # The padded size over the true one.
+    swapped_padding: AnyArray  # The same, with those two axes in the other order.
+
+    @property
+    def excess(self) -> AnyArray:
+        """The padding over that of the better order. It is 1 where the compiler chooses."""
+        return np.where(self.chosen, np.maximum(self.padding / self.swapped_padding, 1), 1)
+
+
+def place(tensors: Tensors, columns: AnyArray, layouts: AnyArray) -> Placement:
+    """Completes the partial `[options, 18]` layouts of these columns with the usual order."""
+    ranks, shapes = tensors.ranks[columns], tensors.shapes[columns]
+    given = layouts.reshape(-1, 3, shapes.shape[-1]).astype(int)
+    minor, second = given[..., 0], given[..., 1]
+    chosen = (minor >= 0) & (minor < ranks)
+    second = np.where((second >= 0) & (second < ranks), second, ranks - 1 - (minor == ranks - 1))
+    minor, second = minor * chosen, second.clip(0) * chosen
+    minor_size = _along_axes(shapes, minor)
+    second_size = np.where(ranks > 1, _along_axes(shapes, second), 1)
+    paddings = _padding(minor_size, second_size), _padding(second_size, minor_size)
+    # A vector has no other order.
+    swapped = np.where(ranks > 1, paddings[1], paddings[0])
+    return Placement(chosen, minor, second, minor_size, second_size, paddings[0], swapped)
+
+
+def layout_physics(
+    tensors: Tensors, columns: AnyArray, layouts: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """`[options, LAYOUT_VALUES]` features near unit scale, and `[options, WASTE_TERMS]` wastes.
+
+    The wastes are the shares of the program's FLOPs and bytes that needless padding of the output
+    adds. Sizes are relative to the program, since configs only ever compete within one.
+    """
+    placed = place(tensors, columns, layouts)
+    flops, sizes = tensors.flop_shares[columns], tensors.byte_shares[columns]
+    excess, roles = placed.excess, _along_axes(tensors.roles[columns], placed.minor)
+    of_layouts = [
+        np.ones(excess.shape),
+        np.log(placed.padding) / 2,
+        np.log(excess) / 2,
+        np.log(np.maximum(placed.swapped_padding / placed.padding, 1)) / 2,
+        _log_share(sizes * (excess - 1)),
+        np.log(placed.minor_size) / 3,
+        np.log(placed.second_size) / 3,
+        placed.minor == tensors.ranks[columns] - 1,
+        placed.minor == tensors.stored_layouts[columns, :, 0],
+        placed.minor > placed.second,
+        *(roles == role for role in _NAMED_ROLES),
+    ]
+    values = [value * placed.chosen for value in of_layouts]
+    values += [_log_share(sizes), _log_share(flops)[:, None]]
+    wastes = np.stack([flops, sizes[:, 0]], axis=1) * (excess[:, :1] - 1)
+    return np.hstack(values, dtype=np.float32), wastes.astype(np.float32)
+
+
+def _along_axes(values: AnyArray, axes: AnyArray) -> AnyArray:
+    return np.take_along_axis(values, axes[..., None], axis=-1)[..., 0]
+
+
+def _padding(minor: AnyArray, second: AnyArray) -> AnyArray:
+    tiles = np.ceil(minor / _LANES) * np.ceil(second / _SUBLANES)
+    return tiles * _LANES * _SUBLANES / (minor * second)
+
+
+def _log_share(shares: AnyArray) -> AnyArray:
+    return np.log(shares + _LEAST_SHARE) / 4 + 2

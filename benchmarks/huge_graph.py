@@ -81,7 +81,7 @@ def main() -> None:
     small, large = (row(path, work, "+EFD", steps) for path in (file, huge))
     plain = row(file, work, "GST", steps, memory=False)
     for path in (file, huge):
-        row(path, work, "whole graph", 5)
+        row(path, work, "whole graph", 5, memory=False)
     require({f"the large graph trains in {_CAP} GiB": bool(large)})
 
     def ratio(key: str) -> float:

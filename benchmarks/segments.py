@@ -26,7 +26,7 @@ def planted_tau(variant: str) -> float:
     """Graphs of 1,000 nodes, in segments of 100, so that a segment holds a tenth of the rule."""
     records = [planted_record(seed, nodes=1000, configs=500) for seed in range(25)]
     overrides = VARIANTS[variant] | {"segments.nodes": 100, "training.configs_per_graph": 64}
-    model = tg.train(records[:20], "gst", steps=600, overrides=overrides | {"learning_rate": 3e-3})
+    model = tg.train(records[:20], "gst", steps=2000, overrides=overrides | {"learning_rate": 3e-3})
     return float(tg.evaluate(model, records[20:]).kendall_tau.mean())
 
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--left-out", default="resnet50")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
 
     planted = {variant: planted_tau(variant) for variant in ("GST", "+EFD")}

@@ -15,7 +15,7 @@ from tpugraphs.training.recipe_files import read_recipe
 from tpugraphs.training.step import loss_and_gradients
 from tpugraphs.training.trainer import Trainer
 
-SEGMENTED = {"prune": False, "when": "always", "segments.nodes": 10}
+SEGMENTED = {"prune": False, "when": "always", "segments.nodes": 10, "pool_life": 1.0}
 _gradients = jax.jit(loss_and_gradients, static_argnums=(0, 1))
 
 

@@ -143,7 +143,7 @@ def test_an_entry_keeps_the_weights_of_its_step_until_it_is_written_back():
 
 @pytest.mark.parametrize("keep", [0.0, 0.5])
 def test_dropping_stale_segments_is_unbiased(keep):
-    bench = Bench([record_of(0)], **SEGMENTED, keep=keep)
+    bench = Bench([record_of(0)], **SEGMENTED, keep=keep, steps=1000)
     weights = np.zeros(len(bench.visits()[0].segments))
     for step in range(1000):
         draw = bench.trainer._sampler.visit(0, step).draw

@@ -10,7 +10,12 @@ from pathlib import Path
 
 from tests import generated
 
-OVERRIDES = generated.SMALL | {"segments.nodes": 10, "dropout": 0.1, "graphs_per_step": 2}
+OVERRIDES = generated.SMALL | {
+    "segments.nodes": 10,
+    "pool_life": 1.0,
+    "dropout": 0.1,
+    "graphs_per_step": 2,
+}
 
 
 def write_data(folder):

@@ -14,7 +14,8 @@ class SegmentSettings(Settings):
     partition: Partitioner
     per_step: int = Field(ge=1, le=4096)
     keep: float = Field(ge=0, le=1)
+    keep_rises: bool
     history: bool
-    pool_visits: int = Field(ge=1)
+    pool_life: float = Field(ge=0, le=1)
     table_mib: float = Field(ge=0)
     head_tuning: float = Field(ge=0, lt=1)

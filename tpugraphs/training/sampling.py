@@ -50,12 +50,13 @@ class Sampler:
         graph, earlier = graph_at(len(self.examples), lanes, lane, self.seed, step)
         measured = self.examples[graph]
         segments = self._segments(measured.record)
+        visits = recipe.training.steps * min(lanes / len(self.examples), 1)
         for_head = recipe.tunes_head(step)
         seed = [self.seed, 1 + for_head, lane, graph]
         if for_head:
-            drawn = draw_for_head(settings, len(segments), earlier)
+            drawn = draw_for_head(settings, len(segments), earlier, visits)
         else:
-            drawn = draw(settings, len(segments), earlier, seed)
+            drawn = draw(settings, len(segments), earlier, visits, seed)
         rng = np.random.default_rng([*seed, 2, drawn.pool])
         pool = measured.sample(recipe.training.configs_per_graph, rng)
         signs = measured.signs if recipe.model.search_signs else no_signs(pool.configs)

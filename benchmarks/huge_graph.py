@@ -1,11 +1,11 @@
 """The cost of a training step on one unpruned graph, and on a far larger one built from it.
 
-    python -m benchmarks.huge_graph FILE WORK_FOLDER
+    python -m benchmarks.huge_graph FILE WORK_FOLDER [--only time|memory]
 
 Each row is a process that trains twice, and measures the second run, whose code is compiled. A
-step's working memory is the process's peak in that run, less what it held before. That is measured
-in a further process, whose allocator gives freed memory back at once. Linux only. Exits with 1 if a
-target is missed.
+step's working memory is the process's peak during that run's steps, refills and table included,
+less what it held before the first. It is measured with an allocator that gives freed memory back at
+once. Linux only. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -14,11 +14,13 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import tpugraphs as tg
 from benchmarks import stand_ins
 from benchmarks.commands import read_log, require, resident_bytes, run_python
 from benchmarks.variants import VARIANTS
+from tpugraphs.training.trainer import Trainer
 
 _CAP = 4  # GiB
 _NODES = 500_000
@@ -28,11 +30,18 @@ def measure(file: Path, variant: str, steps: int) -> dict[str, float]:
     record = tg.load(file)
     # Every variant ranks whole lists, however much memory that takes.
     overrides = VARIANTS[variant] | {"memory_mib": 1e9, "checkpoint_every": steps}
-    with tempfile.TemporaryDirectory() as out:
-        for _ in range(2):
+    held, peaks = [], []
+
+    def step(*arguments: Any, real: Any = Trainer.step) -> Any:
+        if arguments[-1] == 0:
             ctypes.CDLL(None).malloc_trim(0)
-            peak, before = resident_bytes("VmHWM"), resident_bytes("VmRSS")
+            held.append(resident_bytes("VmRSS"))
+            peaks.append(resident_bytes("VmHWM"))
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        return real(*arguments)
+
+    with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "step", step):
+        for _ in range(2):
             tg.train(record, "gst", steps=steps, overrides=overrides, out=out, overwrite=True)
         log = read_log(Path(out))
     # Head steps are all but free, and would flatter the time of a step.
@@ -43,31 +52,50 @@ def measure(file: Path, variant: str, steps: int) -> dict[str, float]:
         "step_ms": 1000 * (elapsed["seconds"] - elapsed["refill_seconds"]) / elapsed["step"],
         "refill_ms": 1000 * log[-1]["refill_seconds"] / steps,
         "seconds": log[-1]["seconds"],
-        "working_mib": (resident_bytes("VmHWM") - before) / 2**20,
-        "peak_gib": max(peak, resident_bytes("VmHWM")) / 2**30,
+        "working_mib": (resident_bytes("VmHWM") - held[-1]) / 2**20,
+        "peak_gib": max(*peaks, resident_bytes("VmHWM")) / 2**30,
     }
 
 
-def row(file: Path, work: Path, variant: str, steps: int, memory: bool = True) -> dict[str, Any]:
+def row(file: Path, work: Path, variant: str, steps: int, frugal: bool = False) -> dict[str, Any]:
     command = ["-m", "benchmarks.huge_graph", file, work, "--one", variant, "--steps", steps]
-    figures = run_python(*command, cache=str(work / "cache"), cap=_CAP).result
-    if figures is None:
-        print(f"{file.stem}, {variant}: stopped at the cap of {_CAP} GiB", flush=True)
-        return {}
-    del figures["working_mib"]
-    if memory:
-        frugal = run_python(*command, cache=str(work / "cache"), MALLOC_MMAP_THRESHOLD_="65536")
-        figures["working_mib"] = frugal.result["working_mib"]
+    allocator = {"MALLOC_MMAP_THRESHOLD_": "65536"} if frugal else {}
+    figures = run_python(*command, cache=str(work / "cache"), cap=_CAP, **allocator).result or {}
+    figures = {name: value for name, value in figures.items() if (name == "working_mib") == frugal}
     listed = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
-    print(f"{file.stem}, {variant}, {steps} steps: {listed}", flush=True)
+    print(f"{file.stem}, {variant}: {listed or f'stopped at the cap of {_CAP} GiB'}", flush=True)
     return figures
 
 
+def within(rows: list[dict[str, Any]], key: str) -> float:
+    require({f"both graphs train in {_CAP} GiB": all(rows)})
+    ratio = max(row[key] for row in rows) / min(row[key] for row in rows)
+    print(f"{key} is within {ratio:.2f} times", flush=True)
+    return ratio
+
+
+def time_targets(files: list[Path], work: Path, steps: int) -> dict[str, bool]:
+    rows = [row(file, work, "+EFD", steps) for file in files]
+    ratio = within(rows, "step_ms")
+    speed_up = row(files[0], work, "GST", steps)["seconds"] / rows[0]["seconds"]
+    print(f"+EFD is {speed_up:.1f} times as fast as plain GST, refills included")
+    for file in files:
+        row(file, work, "whole graph", 5)
+    return {"step time within 1.5 times": ratio <= 1.5, "3 times plain GST's speed": speed_up >= 3}
+
+
+def memory_targets(files: list[Path], work: Path, steps: int) -> dict[str, bool]:
+    rows = [row(file, work, "+EFD", steps, frugal=True) for file in files]
+    return {"working memory within 1.3 times": within(rows, "working_mib") <= 1.3}
+
+
 def main() -> None:
+    parts = {"time": time_targets, "memory": memory_targets}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--only", choices=parts)
     parser.add_argument("--one", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     file, work, steps = arguments.file, arguments.work, arguments.steps
@@ -78,25 +106,10 @@ def main() -> None:
     huge = work / f"{_NODES}-nodes.npz"
     work.mkdir(parents=True, exist_ok=True)
     stand_ins.write_repeated(huge, tg.load(file), _NODES, 600)
-    small, large = (row(path, work, "+EFD", steps) for path in (file, huge))
-    plain = row(file, work, "GST", steps, memory=False)
-    for path in (file, huge):
-        row(path, work, "whole graph", 5, memory=False)
-    require({f"the large graph trains in {_CAP} GiB": bool(large)})
-
-    def ratio(key: str) -> float:
-        return max(small[key], large[key]) / min(small[key], large[key])
-
-    speed_up = plain["seconds"] / small["seconds"]
-    print(f"working memory within {ratio('working_mib'):.2f}x, step within {ratio('step_ms'):.2f}x")
-    print(f"+EFD is {speed_up:.1f} times as fast as plain GST, refills included")
-    require(
-        {
-            "working memory within 1.3 times": ratio("working_mib") <= 1.3,
-            "step time within 1.5 times": ratio("step_ms") <= 1.5,
-            "+EFD 3 times as fast as plain GST": speed_up >= 3,
-        }
-    )
+    targets: dict[str, bool] = {}
+    for name in [arguments.only] if arguments.only else parts:
+        targets |= parts[name]([file, huge], work, steps)
+    require(targets)
 
 
 if __name__ == "__main__":

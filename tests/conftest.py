@@ -15,7 +15,10 @@ jax.config.update("jax_default_matmul_precision", "highest")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TPUGRAPHS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Parallel workers each have a folder below the run's own, and share compiled code there.
+        base = tmp_path_factory.getbasetemp()
+        shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+        patch.setenv("TPUGRAPHS_CACHE", str(shared / "cache"))
         yield
 
 

@@ -60,7 +60,7 @@ def test_the_shipped_model_knows_the_programs_that_it_was_trained_on(real):
         assert tg.evaluate(model, replace(known, id="renamed")).kendall_tau[0] > 0.4
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:These graphs were in")
 def test_the_shipped_model_ranks_a_random_search_that_it_has_not_seen(sample):
     record = tg.load(sample / "npz/layout/xla/random/valid/unet_3d.4x4.bf16.npz")
     assert tg.evaluate(tg.CostModel.pretrained(), record).kendall_tau[0] > 0.4

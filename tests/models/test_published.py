@@ -126,7 +126,7 @@ def test_each_recipe_trains_saves_and_fits_its_records(name, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"family": "tgraph"}, "whole graphs"),
+        ({"family": "tgraph", "when": "always"}, "whole graphs"),
         ({"family": "paper-sage", "when": "never"}, "for tile"),
     ],
 )

@@ -1,5 +1,7 @@
 """Whole runs in segments."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,13 @@ def test_kernels_and_graphs_without_edges_or_choices_work_in_segments():
 def test_summed_costs_have_no_head_to_tune():
     with pytest.raises(tg.InputError, match=r"model\.readout=pooled"):
         tg.train(generated.layout_record(0), "gst", overrides={"readout": "sum"})
+
+
+@pytest.mark.parametrize("name", ["ensemble", "tgraph"])
+def test_a_model_that_is_trained_further_keeps_its_way_of_cutting(name):
+    stored = Path(__file__).parents[1] / "stored"
+    before, record = tg.CostModel.load(stored / f"model-1-{name}"), tg.load(stored / "layout.npz")
+    after = tg.train(record, init=before, steps=1, overrides={"learning_rate": 1e-12})
+    generated.assert_same_scores(
+        *(m.predict(record.graph, record.configs) for m in (after, before))
+    )

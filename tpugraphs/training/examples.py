@@ -37,6 +37,7 @@ class Measured:
         fastest = np.full(len(targets), np.nan)
         np.fmin.at(fastest, first_occurrences(record.configs), targets)
         self.record = record
+        self._last_pool: tuple[object, Example, float] | None = None
         self._rows = np.flatnonzero(~np.isnan(fastest))
         self.targets = fastest[self._rows]
         # Roughly, in bytes, with what is derived from the graph.
@@ -50,6 +51,17 @@ class Measured:
         distinct = np.flatnonzero(firsts == np.arange(len(firsts)))
         picked = np.random.default_rng(0).permutation(distinct)[:_CONFIGS_FOR_SIGNS]
         return read_signs(merge_repeats(self.record.configs[np.sort(picked)])[0])
+
+    def pool(self, count: int, seed: tuple[int, ...]) -> tuple[Example, float]:
+        """A sample, and a uniform number for what is decided once per pool.
+
+        The last pool is kept, so that the steps which are built ahead share one copy of it.
+        """
+        last = self._last_pool
+        if last is None or last[0] != (count, seed):
+            rng = np.random.default_rng(seed)
+            last = self._last_pool = (count, seed), self.sample(count, rng), rng.random()
+        return last[1:]
 
     def sample(self, count: int, rng: np.random.Generator) -> Example:
         """Up to `count` configs, without repeats."""

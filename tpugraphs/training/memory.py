@@ -19,18 +19,24 @@ _USUAL_LINKS = 3  # For each node: the dataset's graphs have about 1.6 edges a n
 def step_bytes(model: ModelSettings, sizes: Sizes, configs: int) -> int:
     """A step's working memory. The factors come from XLA's own account of compiled steps."""
     rows = (18 if model.attention else 10) * sum(sizes.states) + sum(sizes.messages)
-    return 4 * model.width * rows + 6 * configs * (sizes.nodes * model.outputs + configs)
+    each = 4 * model.width * rows + 6 * configs**2
+    return model.members * each + 6 * configs * sizes.nodes * model.outputs
 
 
-def segmentation_for(recipe: Recipe) -> Segmentation | None:
-    """With "auto", a graph is cut if even the shortest list might not fit."""
+def segmentation_for(recipe: Recipe, earlier: Segmentation | None = None) -> Segmentation | None:
+    """With "auto", a graph is cut if even the shortest list might not fit.
+
+    A model that is trained further then also goes on cutting the graphs that it cut `earlier`.
+    """
     settings, layers = recipe.segments, recipe.model.layers
-    if settings.when == "never":
+    if settings.when == "never" or not recipe.model.is_centred:
         return None
     above = settings.nodes
     if settings.when == "auto":
         node = Sizes(1, (SHORTEST_LIST,) * (layers + 1), (SHORTEST_LIST * _USUAL_LINKS,) * layers)
         above = max(1, int(_budget(recipe) // step_bytes(recipe.model, node, SHORTEST_LIST)))
+        if earlier and earlier.above <= above:
+            return earlier
     return Segmentation(above=above, nodes=min(settings.nodes, above), partition=settings.partition)
 
 

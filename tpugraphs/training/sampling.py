@@ -57,10 +57,9 @@ class Sampler:
             drawn = draw_for_head(settings, len(segments), earlier, visits)
         else:
             drawn = draw(settings, len(segments), earlier, visits, seed)
-        rng = np.random.default_rng([*seed, 2, drawn.pool])
-        pool = measured.sample(recipe.training.configs_per_graph, rng)
+        pool, luck = measured.pool(recipe.training.configs_per_graph, (*seed, 2, drawn.pool))
         signs = measured.signs if recipe.model.search_signs else no_signs(pool.configs)
-        if rng.random() < recipe.training.sign_dropout:
+        if luck < recipe.training.sign_dropout:
             signs = signs.silenced()
         return Visit(PoolKey(lane, graph, drawn.pool), pool, signs, segments, drawn)
 

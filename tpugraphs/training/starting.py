@@ -37,10 +37,10 @@ def settled(recipe: Recipe, records: Sequence[Surveyed], init: CostModel | None)
             'segments.head_tuning needs a model whose readout is "pooled": summed costs have no '
             "head to tune. Set model.readout=pooled, or segments.head_tuning=0."
         )
-    if recipe.segments.when != "never" and not recipe.model.is_centred:
+    if recipe.segments.when == "always" and not recipe.model.is_centred:
         raise InputError(
             f'the model family "{recipe.model.family}" runs on whole graphs only. '
-            "Set segments.when=never."
+            "Set segments.when=auto."
         )
     if recipe.model.family.startswith("paper") and (
         (recipe.model.family == "paper-gcn") != (recipe.kind == "layout") or not recipe.model.layers
@@ -77,7 +77,7 @@ def describe(
         kind=recipe.kind,
         inputs=recipe.inputs,
         model=recipe.model,
-        segmentation=segmentation_for(recipe),
+        segmentation=segmentation_for(recipe, init._description.segmentation if init else None),
         provenance=provenance,
     )
 

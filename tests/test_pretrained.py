@@ -42,10 +42,10 @@ def test_unlike_models_make_no_ensemble():
 
 
 def test_the_members_of_an_ensemble_train_together_and_differ():
-    records = [generated.layout_record(seed) for seed in range(7)]
+    records = [generated.layout_record(seed) for seed in range(12)]
     overrides = generated.SMALL | {"members": 2, "learning_rate": 5e-3, "dropout": 0.1}
     model = tg.train(records[:6], overrides=overrides)
-    assert tg.evaluate(model, records[6]).kendall_tau[0] > 0.7
+    assert tg.evaluate(model, records[6:]).kendall_tau.median() > 0.7
     assert not np.allclose(*model._weights["head.kernel"])
 
 

@@ -104,6 +104,14 @@ def test_ctrl_c_and_sigterm_save_first(tmp_path, stop_at, caplog):
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 
 
+@pytest.mark.parametrize("step", [1, 30, 31])
+def test_no_signal_is_lost_even_in_the_step_that_only_checks_the_weights(tmp_path, stop_at, step):
+    stop_at(tmp_path, step)
+    stop_at(tmp_path, 31, resume=True)
+    assert saves(tmp_path) == {"28", "30"}
+    assert_same_weights(train(tmp_path, resume=True), train(None))
+
+
 def test_a_second_ctrl_c_does_not_wait(tmp_path, stop_at):
     stop_at(tmp_path, 7, times=2)
     assert saves(tmp_path) == {"4"}

@@ -26,7 +26,12 @@ class Interrupts:
                     self._earlier[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        self._restore_handlers()
+        if self._received and error is None:  # Too late for `pending`, but not to be lost.
+            self.stop()
+
+    def _restore_handlers(self) -> None:
         while self._earlier:
             number, handler = self._earlier.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -44,4 +49,4 @@ class Interrupts:
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self._received = number
-        self.__exit__()
+        self._restore_handlers()

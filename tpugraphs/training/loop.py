@@ -47,9 +47,8 @@ def fit(
     if state is None:
         weights = (init or untrained(description, examples, seed))._weights
         state = RunState(0, weights, trainer.optimiser.start(weights), Kept(weights, 0), None)
-    return _Loop(description, recipe, trainer, for_validation, log, state).run(
-        checkpoints, progress
-    )
+    loop = _Loop(description, recipe, trainer, for_validation, log, state)
+    return loop.run(checkpoints, progress)
 
 
 class _Loop:
@@ -92,18 +91,23 @@ class _Loop:
                     bar.update(task, description=f"Training, loss {line['loss']:.3f}")
                 bar.advance(task)
 
-                stopping = interrupts.pending()
                 due = state.step % settings.checkpoint_every == 0 and state.step < settings.steps
-                if checkpoints and (stopping or due):
-                    checkpoints.save(state, trainer, self._log)
-                if stopping:
-                    _log.warning(
-                        "Stopped and saved at step %d. To go on, repeat the command with --resume "
-                        "(in Python, resume=True).",
-                        state.step,
-                    )
-                    interrupts.stop()
+                self._save_if(due, checkpoints, interrupts)
+            self._save_if(False, checkpoints, interrupts)
         return self._model(state.best or state.sound)
+
+    def _save_if(self, due: bool, checkpoints: Checkpoints | None, interrupts: Interrupts) -> None:
+        """After a signal it saves in any case, and then stops the run."""
+        stopping, step = interrupts.pending(), self._state.step
+        if checkpoints and (due or stopping) and step not in checkpoints.steps():
+            checkpoints.save(self._state, self._trainer, self._log)
+        if stopping:
+            _log.warning(
+                "Stopped and saved at step %d. To go on, repeat the command with --resume "
+                "(in Python, resume=True).",
+                step,
+            )
+            interrupts.stop()
 
     def _report(self, loss: float, gradient_norm: float, waited: float) -> dict[str, float] | None:
         """Validates and writes a line of the log, if either is due."""

@@ -30,8 +30,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Trains the shipped model again. TPUGRAPHS_DATA must name the sample: see docs/model-card.md.
+# Trains the shipped models again. TPUGRAPHS_DATA must name the sample: see docs/model-card.md.
+PRETRAIN = $(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/npz/layout/xla/default/train" --overwrite
 pretrained: install
-	$(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/npz/layout/xla/default/train" \
-		--out tpugraphs/pretrained/layout --overwrite
-	rm tpugraphs/pretrained/layout/run.json tpugraphs/pretrained/layout/metrics.jsonl
+	$(PRETRAIN) --out tpugraphs/pretrained/layout
+	$(PRETRAIN) --out tpugraphs/pretrained/layout-random --set model.search_signs=false
+	rm tpugraphs/pretrained/*/run.json tpugraphs/pretrained/*/metrics.jsonl

@@ -61,9 +61,10 @@ def test_the_shipped_model_knows_the_programs_that_it_was_trained_on(real):
 
 
 @pytest.mark.filterwarnings("error:These graphs were in")
-def test_the_shipped_model_ranks_a_random_search_that_it_has_not_seen(sample):
+@pytest.mark.parametrize("name", ["layout", "layout-random"])
+def test_the_shipped_models_rank_a_random_search_that_they_have_not_seen(sample, name):
     record = tg.load(sample / "npz/layout/xla/random/valid/unet_3d.4x4.bf16.npz")
-    assert tg.evaluate(tg.CostModel.pretrained(), record).kendall_tau[0] > 0.4
+    assert tg.evaluate(tg.CostModel.pretrained(name), record).kendall_tau[0] > 0.4
 
 
 def test_there_is_no_pretrained_tile_model():

@@ -39,6 +39,11 @@ class OptionTable:
         return np.diff(self.starts)
 
     @cached_property
+    def columns(self) -> NDArray[np.int32]:
+        """`[options]`: the column that each row belongs to."""
+        return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
+
+    @cached_property
     def by_column(self) -> tuple[AnyArray, ...]:
         return tuple(np.split(self.rows, self.starts[1:])[:-1])
 
@@ -57,5 +62,4 @@ class OptionTable:
 
     @cached_property
     def _keys(self) -> AnyArray:
-        columns = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
-        return row_keys(np.hstack([columns[:, None].view(np.uint8), self.rows.view(np.uint8)]))
+        return row_keys(np.hstack([self.columns[:, None].view(np.uint8), self.rows.view(np.uint8)]))

@@ -18,7 +18,7 @@ _BYTES_PER_SECOND = 900e9
 def wasted_seconds(graph: Graph, configs: Configs) -> NDArray[np.float64]:
     """`[configs]`: computing and moving needless padding, and copying between unlike layouts."""
     tensors, table = find_tensors(graph, EXTRAS), option_table(configs)
-    columns = np.repeat(np.arange(len(table.counts)), table.counts)
+    columns = table.columns
     placed = place(tensors, columns, table.rows)
     extra = placed.excess - 1
     by_option = tensors.flops[columns] * extra[:, 0] / _FLOPS_PER_SECOND

@@ -39,19 +39,18 @@ class OptionFeatures(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """The last axes of the features. Options have `physics` if their wastes are filled in."""
+    """The last axes of the features."""
 
     node: int
     option: int
     option_slots: int
-    physics: bool
 
 
 def feature_widths(kind: schema.Kind, settings: InputSettings) -> Widths:
     node = _OFFICIAL_VALUES + extra_width(settings.extras)
     if kind == "tile":
-        return Widths(node, schema.TILE_FEATURES, 0, False)
-    return Widths(node, LAYOUT_VALUES * settings.physics, schema.LAYOUT_SLOTS, settings.physics)
+        return Widths(node, schema.TILE_FEATURES, 0)
+    return Widths(node, LAYOUT_VALUES * settings.physics, schema.LAYOUT_SLOTS)
 
 
 def node_features(

@@ -11,6 +11,7 @@ import numpy as np
 
 from tpugraphs.data.arrays import AnyArray, first_equal_rows
 from tpugraphs.data.configs import Configs, option_table
+from tpugraphs.data.options import OptionTable
 
 # Imagined configs without any sign, so that a handful of candidates says little.
 _RARITY_PRIOR = 2
@@ -43,7 +44,7 @@ def no_signs(configs: Configs) -> Signs:
 def read_signs(context: Configs) -> Signs:
     """The configs must be distinct, as `merge_repeats` leaves them. Their order has no effect."""
     table, total = option_table(context), len(context)
-    columns = np.repeat(np.arange(len(table.counts)), table.counts)
+    columns = table.columns
     options = table.first_equal - table.starts[columns]
     decisions, decision_of, value_of = _decisions(context)
 
@@ -67,13 +68,11 @@ def read_signs(context: Configs) -> Signs:
     return Signs(*(sign.astype(np.float32) for sign in (rarity[places], company[places], weight)))
 
 
-def signs_for(configs: Configs, context: Configs, signs: Signs) -> Signs:
-    """The context's signs, for the rows of another table. An option that it lacks has none."""
-    table, known = option_table(configs), option_table(context)
+def signs_for(table: OptionTable, known: OptionTable, signs: Signs) -> Signs:
+    """The signs of `known`, for the rows of another table. An option that it lacks has none."""
     rows = known.find(table)
-    columns = np.repeat(np.arange(len(table.counts)), table.counts)
     rarity, company = (np.where(rows >= 0, sign[rows], 0) for sign in signs[:2])
-    return Signs(rarity, company, signs.weight[known.starts[columns]])
+    return Signs(rarity, company, signs.weight[known.starts[table.columns]])
 
 
 def _decisions(context: Configs) -> tuple[AnyArray, AnyArray, AnyArray]:

@@ -10,7 +10,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, merge_repeats
+from tpugraphs.data.configs import Configs, merge_repeats, option_table
+from tpugraphs.data.options import OptionTable
 from tpugraphs.inputs.padding import pad_rows
 from tpugraphs.inputs.prepared import PreparedGraph
 from tpugraphs.inputs.search import Signs, no_signs, read_signs, signs_for
@@ -27,7 +28,7 @@ _HEAD_ROWS = 1024
 class Context(NamedTuple):
     """All that a score takes from the other candidates."""
 
-    configs: Configs  # None of them, but their options.
+    options: OptionTable
     signs: Signs
     normalisers: list[Normalisers]  # For each segment.
     mean_sum: AnyArray
@@ -62,11 +63,11 @@ class Scoring:
         sums = _total(map(encode, self.segments))
         mean = sums.mean(axis=0)
         mean_score = float(self._scores(sums, mean).mean())
-        return Context(distinct[[]], signs, normalisers, mean, mean_score)
+        return Context(option_table(distinct), signs, normalisers, mean, mean_score)
 
     def in_context(self, configs: Configs, context: Context) -> Scores:
         distinct, inverse = merge_repeats(configs)
-        signs = signs_for(distinct, context.configs, context.signs)
+        signs = signs_for(option_table(distinct), context.options, context.signs)
         sums = _total(
             self.encoder.in_context(segment, distinct, signs, normalisers)
             for segment, normalisers in zip(self.segments, context.normalisers, strict=True)

@@ -18,7 +18,7 @@ _IDS_PER_LANE = 1 << 20
 def build_batch(
     visits: Sequence[Visit], recipe: Recipe, find_states: StateFinder = shared_states
 ) -> Batch:
-    """Each list is its own context. The plan is not yet padded, and `stale` is not yet filled."""
+    """Each list is its own context for attention. Padding and `stale` come later."""
     find_states = find_states if recipe.model.is_local else dense_states
     shape = (len(visits), recipe.training.configs_per_graph)
     ranks, log_ratios = np.zeros(shape, np.int32), np.zeros(shape, np.float32)

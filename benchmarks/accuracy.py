@@ -14,8 +14,9 @@ from typing import Any
 import pandas as pd
 
 import tpugraphs as tg
-from benchmarks.commands import read_log, require
+from benchmarks.commands import require
 from benchmarks.folds import Folds, folds_from, kept
+from tpugraphs.training.log import read_log
 from tpugraphs.training.recipe_files import read_recipe
 
 PUBLISHED = ("tgraph", "paper-layout")

@@ -48,10 +48,6 @@ def resident_bytes(field: str, process: int | str = "self") -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def read_log(folder: Path) -> list[dict[str, float]]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
 def require(targets: dict[str, bool]) -> None:
     if missed := [target for target, met in targets.items() if not met]:
         sys.exit(f"Missed: {'; '.join(missed)}.")

@@ -18,8 +18,9 @@ from unittest.mock import patch
 
 import tpugraphs as tg
 from benchmarks import stand_ins
-from benchmarks.commands import read_log, require, resident_bytes, run_python
+from benchmarks.commands import require, resident_bytes, run_python
 from benchmarks.variants import VARIANTS
+from tpugraphs.training.log import read_log
 from tpugraphs.training.trainer import Trainer
 
 _CAP = 4  # GiB

@@ -16,10 +16,11 @@ from typing import Any
 import pandas as pd
 
 import tpugraphs as tg
-from benchmarks.commands import read_log, require, run
+from benchmarks.commands import require, run
 from benchmarks.folds import kept
 from benchmarks.stand_ins import planted_record
 from benchmarks.variants import VARIANTS
+from tpugraphs.training.log import read_log
 
 
 def planted_tau(variant: str) -> float:

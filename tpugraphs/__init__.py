@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from tpugraphs.data.record import Record
     from tpugraphs.data.tfgnn import from_graph_tensor, graph_schema, to_graph_tensor
     from tpugraphs.errors import DivergenceError, InputError
+    from tpugraphs.evaluation.explanation import explain
+    from tpugraphs.evaluation.kaggle.scoring import score
+    from tpugraphs.evaluation.kaggle.submitting import submit
+    from tpugraphs.evaluation.plots.learning import plot_learning
+    from tpugraphs.evaluation.plots.rankings import plot_ranks, plot_slowdowns
+    from tpugraphs.evaluation.plots.segments import plot_segments
+    from tpugraphs.evaluation.plots.taus import plot_taus
     from tpugraphs.evaluation.references import evaluate_references
     from tpugraphs.evaluation.report import evaluate
     from tpugraphs.training.run import train
@@ -32,10 +39,18 @@ __all__ = [
     "collect",
     "evaluate",
     "evaluate_references",
+    "explain",
     "from_graph_tensor",
     "graph_schema",
     "load",
     "load_all",
+    "plot_learning",
+    "plot_ranks",
+    "plot_segments",
+    "plot_slowdowns",
+    "plot_taus",
+    "score",
+    "submit",
     "to_graph_tensor",
     "train",
 ]
@@ -51,10 +66,18 @@ _HOMES = {
     "collect": "tuning.collection",
     "evaluate": "evaluation.report",
     "evaluate_references": "evaluation.references",
+    "explain": "evaluation.explanation",
     "from_graph_tensor": "data.tfgnn",
     "graph_schema": "data.tfgnn",
     "load": "data.loading",
     "load_all": "data.loading",
+    "plot_learning": "evaluation.plots.learning",
+    "plot_ranks": "evaluation.plots.rankings",
+    "plot_segments": "evaluation.plots.segments",
+    "plot_slowdowns": "evaluation.plots.rankings",
+    "plot_taus": "evaluation.plots.taus",
+    "score": "evaluation.kaggle.scoring",
+    "submit": "evaluation.kaggle.submitting",
     "to_graph_tensor": "data.tfgnn",
     "train": "training.run",
 }

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from tpugraphs.data.checksums import checksum
 from tpugraphs.data.configs import ConfigsLike, configs_for
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.schema import Kind
@@ -126,6 +127,13 @@ class CostModel:
 
 def pretrained_names() -> list[str]:
     return sorted(path.parent.name for path in _PRETRAINED.glob("*/model.json"))
+
+
+def model_checksum(model: CostModel) -> str:
+    """Of all that its scores depend on."""
+    settings = model._description.model_dump_json(exclude={"provenance"}).encode()
+    weights = (np.asarray(model._weights[name]) for name in sorted(model._weights))
+    return checksum([np.frombuffer(settings, np.uint8), *weights])
 
 
 def require_same_kind(model: CostModel, graph: Graph) -> None:

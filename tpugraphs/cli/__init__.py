@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 
 import tpugraphs
-from tpugraphs.cli import collect, convert, crossval, demo, download, evaluate, inspect, rank, train
+from tpugraphs.cli import (
+    collect,
+    convert,
+    crossval,
+    demo,
+    download,
+    evaluate,
+    explain,
+    inspect,
+    rank,
+    score,
+    submit,
+    train,
+)
 from tpugraphs.cli.output import EXPECTED_FAILURES, NoticeHandler, report_failure, show_warning
 
 app = typer.Typer(
@@ -25,7 +38,10 @@ for command in (
     train.train,
     rank.rank,
     evaluate.evaluate,
+    explain.explain,
     crossval.crossval,
+    submit.submit,
+    score.score,
     convert.convert,
     collect.collect,
 ):

@@ -7,7 +7,8 @@ from typer import Option
 
 import tpugraphs as tg
 from tpugraphs.cli import options
-from tpugraphs.cli.output import metric_cells, metric_titles, print_json, print_table
+from tpugraphs.cli.output import metric_cells, metric_titles, notice, print_json, print_table
+from tpugraphs.files import make_folder
 
 
 def evaluate(
@@ -23,6 +24,9 @@ def evaluate(
     references: Annotated[
         bool, Option("--references", help="Also rank by simple rules, for comparison.")
     ] = False,
+    plots: Annotated[
+        Path | None, Option(metavar="DIR", help="Save pictures of the results here.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare a model's ranking with measured runtimes."""
@@ -32,9 +36,14 @@ def evaluate(
     from tpugraphs.data.selection import of_kind
     from tpugraphs.evaluation import report
 
-    table = tg.evaluate(
-        cost_model, records, indices=indices or None, skip_bad=skip_bad, progress=True
-    )
+    scored = report.scored(cost_model, records, indices or None, skip_bad, progress=True)
+    if plots:
+        from tpugraphs.cli.plots import Plots
+
+        make_folder(plots := plots.expanduser())
+        pictures = Plots(cost_model)
+        scored = pictures.watching(scored)
+    table, rules = report.metrics_table(cost_model, scored), None
     metrics = report.metric_columns(table)
     result: dict[str, Any] = {
         "graphs": [report.as_json(row) for _, row in table.iterrows()],
@@ -65,6 +74,10 @@ def evaluate(
             [f"reference: {name}, mean of {mean['graphs']}", "", *metric_cells(mean)]
             for name, mean in result["references"].items()
         ]
+    if plots:
+        run = Path(model).expanduser() if model else None
+        result["plots"] = pictures.save(plots, table, rules, run)
+        notice(f"Saved {', '.join(result['plots'])}.")
 
     if as_json:
         print_json(result)

@@ -1,6 +1,5 @@
 """`tpugraphs train`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -71,10 +70,10 @@ def train(
 
 
 def _report(model: "tg.CostModel", out: Path, as_json: bool) -> None:
-    from tpugraphs.training.log import LOG_NAME
+    from tpugraphs.training.log import read_log
 
     kept = model._description.provenance["step"]
-    log = [json.loads(line) for line in (out.expanduser() / LOG_NAME).read_bytes().splitlines()]
+    log = read_log(out.expanduser())
     figures = next(line for line in log if line["step"] == kept)
     if as_json:
         print_json(

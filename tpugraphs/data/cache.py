@@ -21,7 +21,7 @@ from zlib_ng import zlib_ng
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.configs import Configs, first_occurrences, option_table
-from tpugraphs.data.extras import EXTRAS, ReadOnlyArrays
+from tpugraphs.data.extras import EXTRAS, NAMES, ReadOnlyArrays
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.ids import record_id
 from tpugraphs.data.options import OptionTable
@@ -29,7 +29,7 @@ from tpugraphs.data.record import Record
 from tpugraphs.files import cache_folder, write_atomically
 
 # Raise this whenever an entry's layout changes, or what a source is read as.
-VERSION = 1
+VERSION = 2
 
 _FOOTER = struct.Struct("<QI")
 _GRAPH = ("node_feat", "node_opcode", "edge_index", "node_config_ids", "node_splits")
@@ -139,7 +139,9 @@ def _arrays(record: Record) -> dict[str, AnyArray]:
 
 
 def _record(name: str, arrays: dict[str, Any], measured_by: str | None) -> Record:
-    extras = ReadOnlyArrays({key: array for key, array in arrays.items() if key in EXTRAS})
+    extras = ReadOnlyArrays(
+        {key: array for key, array in arrays.items() if key in (*EXTRAS, NAMES)}
+    )
     fields: dict[str, Any] = {key: arrays.get(key) for key in _GRAPH}
     table = OptionTable(arrays["options"], arrays["option_starts"])
     return Record(

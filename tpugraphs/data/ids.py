@@ -50,13 +50,18 @@ def record_id(path: Path) -> str:
     return f"{collection}:{path.stem}" if collection else path.stem
 
 
+def split_id(name: str) -> tuple[str | None, str]:
+    """The collection, if the id names one, and the stem."""
+    found = _IN_ID.match(name)
+    return found and found[1], _IN_ID.sub("", name)
+
+
 def collection_of(record: Record) -> str | None:
-    found = _IN_ID.match(record.id)
-    return found and found[1]
+    return split_id(record.id)[0]
 
 
 def stem_of(record: Record) -> str:
-    return _IN_ID.sub("", record.id)
+    return split_id(record.id)[1]
 
 
 def program_of(record: Record) -> str:

@@ -2,6 +2,7 @@
 
 import math
 
+from tpugraphs.data.extras import LONGEST_NAME, NAMES
 from tpugraphs.data.schema import LAYOUT_SLOTS
 from tpugraphs.errors import InputError
 
@@ -20,6 +21,8 @@ def check_size(key: str, shape: tuple[int, ...]) -> None:
         limit, unit = CONFIGS, "configs"
         _require(key, math.prod(shape[1:2]), NODES, "configurable nodes")
         _require(key, math.prod(shape) // LAYOUT_SLOTS, CHOICES, "(config, node) pairs")
+    if key == NAMES:
+        _require(key, math.prod(shape[1:]), LONGEST_NAME, "bytes to a name")
     _require(key, math.prod(shape if key == "node_splits" else shape[:1]), limit, unit)
 
 

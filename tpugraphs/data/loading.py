@@ -1,6 +1,7 @@
 """Reading paths and programs as records."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any, overload
 from tpugraphs.data.finding import Found, default_root, existing, find_files
 from tpugraphs.data.formats import records_in
 from tpugraphs.data.hlo.reading import Pending, program_records, text_records
+from tpugraphs.data.ids import record_id
 from tpugraphs.data.record import Record
 from tpugraphs.errors import InputError, concerning, warn
 from tpugraphs.files import StrPath
@@ -119,6 +121,18 @@ def each_record(records: LazyRecords, *, skip_bad: bool) -> Iterator[tuple[Recor
             advice = " To go on without it, use --skip-bad (in Python, skip_bad=True)."
             raise InputError(f"{error}{advice * (len(records) > 1)}") from error.__cause__
         yield record, index
+
+
+def ids_of(records: LazyRecords) -> list[str]:
+    """Each record's id. Only the files that hold several records are read."""
+    counts = Counter(item.path for item in records._items if isinstance(item, Found))
+    read = _Reader()
+    return [
+        record_id(item.path)
+        if isinstance(item, Found) and counts[item.path] == 1
+        else read(item).id
+        for item in records._items
+    ]
 
 
 def keeping(records: LazyRecords, wanted: Callable[[Found], bool], others: bool) -> LazyRecords:

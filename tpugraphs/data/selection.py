@@ -44,7 +44,12 @@ def evaluation_split(records: LazyRecords) -> LazyRecords:
     if "valid" not in splits or len(splits) == 1:
         return records
     _log.info("Evaluating valid/ only. Choose another split with --split.")
-    return keeping(records, lambda file: file.split in (None, "valid"), others=True)
+    return only_split(records, "valid")
+
+
+def only_split(records: LazyRecords, split: str) -> LazyRecords:
+    """Where a search passed through split folders, only this one."""
+    return keeping(records, lambda file: file.split in (None, split), others=True)
 
 
 def _files(records: LazyRecords) -> list[Found]:

@@ -1,7 +1,7 @@
 """A model's metrics on labelled records."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from tpugraphs.errors import InputError, concerning, first_few, warn
 from tpugraphs.evaluation.indices import Indices
 from tpugraphs.files import StrPath
 from tpugraphs.progress import tracked
+
+Scored = tuple[Record, AnyArray]
 
 _TOP_KS = {"layout": (1, 10, 100), "tile": (1, 5, 10)}
 _SLOWDOWN = "slowdown_"
@@ -46,9 +48,24 @@ def evaluate(
         skip_bad: whether to go on, with a warning, without files that cannot be read.
         progress: whether to show a bar in terminals and notebooks.
     """
-    trained_on, rows, familiar = set(model._description.provenance.get("graphs", [])), [], []
+    return metrics_table(model, scored(model, records, indices, skip_bad, progress))
+
+
+def scored(
+    model: CostModel,
+    records: RecordsLike,
+    indices: StrPath | Sequence[StrPath] | None,
+    skip_bad: bool,
+    progress: bool,
+) -> Iterator[Scored]:
     for record in labelled(records, model, indices, skip_bad, progress):
-        rows.append(metrics_row(record, model.predict(record.graph, record.configs)))
+        yield record, model.predict(record.graph, record.configs)
+
+
+def metrics_table(model: CostModel, graphs: Iterable[Scored]) -> pd.DataFrame:
+    trained_on, rows, familiar = set(model._description.provenance.get("graphs", [])), [], []
+    for record, scores in graphs:
+        rows.append(metrics_row(record, scores))
         if graph_checksum(record.graph) in trained_on:
             familiar.append(record.id)
     if familiar:

@@ -29,11 +29,13 @@ class PreparedGraph:
     """A pruned graph, renumbered so that each connected component is a run of nodes.
 
     Attributes:
+        ids: `[nodes]`, each node's number in the graph.
         tensors: of the whole graph, by column. None without physics.
         columns: `[nodes]`, the column of a config that applies to each node, or -1.
         components: `[components + 1]`, where each run starts.
     """
 
+    ids: AnyArray
     features: NodeFeatures
     tensors: Tensors | None
     columns: AnyArray
@@ -58,6 +60,7 @@ class PreparedGraph:
         starts = self.links.starts[first : end + 1]
         links = slice(starts[0], starts[-1])
         return PreparedGraph(
+            self.ids[nodes],
             NodeFeatures(*(array[nodes] for array in self.features)),
             self.tensors,
             self.columns[nodes],
@@ -91,6 +94,7 @@ def prepare(
     physical = settings.physics and graph.kind == "layout"
     tensors = find_tensors(graph, settings.extras) if physical else None
     return PreparedGraph(
+        ids=nodes,
         features=node_features(graph, nodes, settings, tensors),
         tensors=tensors,
         columns=columns[nodes],

@@ -64,6 +64,18 @@ class Encoder:
             self._add(sums, chunk, configs, signs, known)
         return sums
 
+    def by_node(
+        self, graph: PreparedGraph, configs: Configs, signs: Signs, normalisers: Normalisers
+    ) -> AnyArray:
+        """`[nodes, configs, outputs]`: the terms that `in_context` adds up. For a few configs."""
+        terms = np.zeros((len(graph), len(configs), self.architecture.settings.outputs))
+        for chunk in self._chunks(graph, configs):
+            known = tuple(normaliser[chunk.nodes] for normaliser in normalisers)
+            for block, states in self._blocks(chunk, configs):
+                output = _output(self.architecture, self.weights, *_padded(states, signs, known))
+                terms[chunk.nodes, block] = np.asarray(output.values)[readout(states)]
+        return terms
+
     def _chunks(self, graph: PreparedGraph, configs: Configs) -> Iterator[Chunk]:
         if not self.architecture.settings.is_local:
             graph = replace(graph, components=np.unique([0, len(graph)]))

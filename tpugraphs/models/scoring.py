@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -74,6 +75,30 @@ class Scoring:
         )
         return (self._scores(sums, context.mean_sum) - context.mean_score)[inverse]
 
+    def shares(self, pair: Configs, context: Context) -> tuple[AnyArray, Scores]:
+        """Nodes, and what each adds to the first config's score less the second's.
+
+        Where a head follows the sum, a node's share is its change times the head's mean slope on
+        the way from one sum to the other.
+        """
+        distinct, inverse = merge_repeats(pair)
+        signs = signs_for(option_table(distinct), context.options, context.signs)
+        terms = np.concatenate(
+            [
+                self.encoder.by_node(segment, distinct, signs, normalisers)[:, inverse]
+                for segment, normalisers in zip(self.segments, context.normalisers, strict=True)
+            ]
+        )
+        architecture, sums = self.encoder.architecture, terms.sum(axis=0)
+        start, end = sums - context.mean_sum * architecture.settings.is_centred
+        path = np.linspace(start, end, 256, dtype=np.float32)
+        slope = np.array(_slope(architecture, self.encoder.weights, path), float)
+        first, second = self._scores(sums, context.mean_sum)
+        if (change := sums[0] - sums[1]).any():  # What the finite steps of the path have missed.
+            slope += (first - second - slope @ change) * change / (change @ change)
+        nodes = np.concatenate([segment.ids for segment in self.segments])
+        return nodes, (terms[:, 0] - terms[:, 1]) @ slope
+
     def _scores(self, sums: Sums, mean: AnyArray) -> Scores:
         architecture, weights = self.encoder.architecture, self.encoder.weights
         if architecture.settings.is_centred:
@@ -96,3 +121,8 @@ def _total(parts: Iterable[Sums]) -> Sums:
 @partial(compiled, static_argnums=0)
 def _head(architecture: Architecture, weights: Weights, sums: Any) -> Array:
     return architecture.scores(weights, sums).mean(axis=0)
+
+
+@partial(compiled, static_argnums=0)
+def _slope(architecture: Architecture, weights: Weights, sums: Any) -> Array:
+    return jax.grad(lambda rows: architecture.scores(weights, rows).mean())(sums).sum(axis=0)

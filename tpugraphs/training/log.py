@@ -4,13 +4,25 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tpugraphs.errors import InputError
 from tpugraphs.files import write_atomically
 from tpugraphs.training import processes
 
 LOG_NAME = "metrics.jsonl"
+
+
+def read_log(folder: Path) -> list[dict[str, float]]:
+    """The whole lines, since a run may be writing the last."""
+    path = folder / LOG_NAME
+    with suppress(OSError, ValueError):
+        lines = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+        if lines and all(isinstance(line, dict) and "step" in line for line in lines):
+            return lines
+    raise InputError(f"{path}: is missing or damaged. Give a folder that training wrote to.")
 
 
 class MetricsLog:

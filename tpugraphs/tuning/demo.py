@@ -8,7 +8,8 @@ import numpy as np
 
 from tpugraphs import metrics
 from tpugraphs.data.record import Record
-from tpugraphs.evaluation.plots import plot_predicted_against_measured, save_figure
+from tpugraphs.evaluation.plots.figures import save_figure
+from tpugraphs.evaluation.plots.rankings import plot_ranks
 from tpugraphs.files import make_folder
 from tpugraphs.training.run import train
 from tpugraphs.tuning.collection import collect
@@ -61,10 +62,11 @@ def run_demo(folder: Path, configs: int, steps: int, seed: int) -> dict[str, Any
     both = ~np.isnan(second)
     tau = metrics.kendall_tau(scores, first)
     ceiling = metrics.kendall_tau(second[both], first[both])
-    title = (
-        f"{LEFT_OUT}, left out of training\ntau {tau:.2f}; between two measurements {ceiling:.2f}"
-    )
-    save_figure(plot_predicted_against_measured(scores, first, title), folder / "ranking.png")
+    rankings = {
+        f"the model, which never saw {LEFT_OUT}": (scores, first),
+        "a second measurement": (second[both], first[both]),
+    }
+    save_figure(plot_ranks(rankings), folder / "ranking.png")
 
     ranks = 1 + np.argsort(np.argsort(first, kind="stable"))
     return {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tpugraphs.data.arrays import starts_of
-from tpugraphs.data.extras import WIDTHS
+from tpugraphs.data.extras import WIDTHS, packed_names
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.features import ELEMENT_TYPES, extra_features, official_features
 from tpugraphs.data.hlo.messages import text
@@ -71,6 +71,7 @@ class Module:
             node_config_ids=configurable,
             node_splits=None if configurable is None else self._splits(),
             operands=np.array(operands, np.int64).reshape(-1, 2),
+            node_names=packed_names([instruction.name for instruction in self.instructions]),
             **extras,
         )
         types = {instruction.shape.element_type for instruction in self.instructions}

@@ -1,0 +1,42 @@
+import re
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+import tpugraphs as tg
+
+NOTEBOOK = Path(__file__).parents[1] / "notebooks/evaluation.ipynb"
+
+
+def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch):
+    for number, path in enumerate(sorted(sample.glob("npz/**/*.npz"))):
+        link = tmp_path / "data" / path.relative_to(sample)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.with_stem(f"{path.stem[0]}{number}$x^$<script>[bold]").symlink_to(path)
+    monkeypatch.setenv("TPUGRAPHS_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(NOTEBOOK, 4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "training set" not in printed  # As `evaluate` would warn.
+    difference, parts = re.search(r"differ by (\S+)\.\n.* add up to (\S+)\. ", printed).groups()
+    assert abs(float(difference) - float(parts)) < 0.002
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+    tables = [
+        output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})
+    ]
+    assert "&lt;script&gt;" in tables[0]
+    assert all("<script>" not in table and "tex2jax_ignore" in table for table in tables)
+    (submission,) = tmp_path.glob("tpugraphs-*/submission.csv")
+    assert len(tg.score(submission, tmp_path / "data")) == 6
+
+
+def test_it_uses_only_the_public_interface_and_holds_no_outputs():
+    cells = [cell for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
+    code = "\n".join(cell.source for cell in cells)
+    assert set(re.findall(r"\btg\.(\w+)", code)) <= set(tg.__all__)
+    assert not re.search(r"from tpugraphs|import tpugraphs\.|\._\w", code)
+    assert not any(cell.outputs for cell in cells)

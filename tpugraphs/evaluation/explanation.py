@@ -1,0 +1,83 @@
+"""Why a model takes one config to be faster than another."""
+
+import numpy as np
+import pandas as pd
+
+from tpugraphs.cost_model import CostModel
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.configs import Configs, ConfigsLike, configs_for
+from tpugraphs.data.extras import EXTRAS, node_name
+from tpugraphs.data.graph import Graph
+from tpugraphs.data.opcodes import OPCODES
+from tpugraphs.errors import InputError
+from tpugraphs.inputs.physics import place
+from tpugraphs.inputs.tensors import find_tensors, shapes_of
+
+
+def explain(
+    model: CostModel, graph: Graph, configs: ConfigsLike, config: int, against: int
+) -> pd.DataFrame:
+    """A row for each node whose cost differs between two of `configs`, largest difference first.
+
+    With `scores = model.predict(graph, configs)`, the `difference` column adds up to
+    `scores[config] - scores[against]`. So a negative one speaks for `config`.
+
+    The other columns are the `node`'s number, its HLO `name` where the graph has names, its
+    `opcode` and `shape`, and for each of the two configs:
+
+    - `layout`, `against_layout`: the minor axes of the output, input and kernel; or a kernel's
+      tile sizes. Missing for a node that is not configurable, whose cost follows its neighbours'.
+    - `padding`, `against_padding`: the size of the tensors so laid out in 8 x 128 tiles, over
+      their true size.
+    """
+    scoring, configs = model._scoring(graph), configs_for(graph, configs)
+    for index in (config, against):
+        if not isinstance(index, int | np.integer) or not 0 <= index < len(configs):
+            raise InputError(
+                f"there is no config {index}: the {len(configs):,} configs are numbered from 0."
+            )
+    pair = configs[[config, against]]
+    nodes, differences = scoring.shares(pair, scoring.context(configs))
+    order = np.argsort(-np.abs(differences), kind="stable")[: np.count_nonzero(differences)]
+    nodes = nodes[order]
+    shapes, ranks = shapes_of(graph, nodes)
+    table = pd.DataFrame(
+        {
+            "node": nodes,
+            "name": [node_name(graph.extras, node) for node in nodes],
+            "opcode": [OPCODES[opcode] for opcode in graph.node_opcode[nodes]],
+            "shape": [_listed(row[:rank], "[]") for row, rank in zip(shapes, ranks, strict=True)],
+            "difference": differences[order],
+        }
+    )
+    return table.join(_tiles(pair, nodes) if pair.kind == "tile" else _layouts(graph, pair), "node")
+
+
+def _layouts(graph: Graph, pair: Configs) -> pd.DataFrame:
+    tensors, layouts, paddings = find_tensors(graph, EXTRAS), [], []
+    for rows in np.asarray(pair, int):
+        placed = place(tensors, np.arange(len(rows)), rows)
+        sizes = tensors.sizes * placed.chosen
+        with np.errstate(invalid="ignore"):  # Unknown where the compiler chooses all three.
+            paddings.append((sizes * placed.padding).sum(axis=1) / sizes.sum(axis=1))
+        layouts.append(list(map(_layout_text, rows.reshape(tensors.shapes.shape), tensors.nodes)))
+    names = ["layout", "against_layout", "padding", "against_padding"]
+    return pd.DataFrame(dict(zip(names, [*layouts, *paddings], strict=True)), graph.node_config_ids)
+
+
+def _layout_text(slots: AnyArray, nodes: AnyArray) -> str:
+    shown = slots[(nodes >= 0) | (slots >= 0).any(axis=1)]
+    return " ".join(_listed(axes[axes >= 0], "{}") if axes.max() >= 0 else "auto" for axes in shown)
+
+
+def _tiles(pair: Configs, nodes: AnyArray) -> pd.DataFrame:
+    own, other = (
+        " ".join(_listed(sizes[sizes > 0], "[]") for sizes in bounds)
+        for bounds in np.asarray(pair).reshape(2, 3, -1)[..., :-2]
+    )
+    columns = {"layout": own, "against_layout": other, "padding": np.nan, "against_padding": np.nan}
+    return pd.DataFrame(columns, nodes)
+
+
+def _listed(values: AnyArray, brackets: str) -> str:
+    return ",".join(f"{value:.0f}" for value in values).join(brackets)

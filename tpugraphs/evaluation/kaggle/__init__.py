@@ -1,0 +1,1 @@
+"""The contest's submission file: its form, writing one, and scoring one."""

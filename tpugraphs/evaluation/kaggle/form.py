@@ -1,0 +1,130 @@
+"""The submission's CSV, as the contest defines it and as spreadsheets save it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tpugraphs.data import limits
+from tpugraphs.data.arrays import AnyArray
+from tpugraphs.data.ids import COLLECTIONS, split_id
+from tpugraphs.errors import InputError, concerning, first_few
+from tpugraphs.files import decode_text
+
+TILE_PICKS = 5
+_LARGEST_FILE = 256 << 20  # The contest's own is 0.2 MiB.
+_LINES_BEFORE_HEADER = 20
+_INDICES = re.compile(r"(?:\s*+[0-9]{1,9}+(?:\.0)?+\s*+(?:;|$))++")
+
+
+class Row(NamedTuple):
+    line: int
+    id: str
+    collection: str
+    order: AnyArray
+
+    @property
+    def label(self) -> str:
+        return f"line {self.line} ({self.id[:100]})"
+
+
+def submission_bytes(orders: Iterable[tuple[str, AnyArray]]) -> bytes:
+    stream = io.StringIO()
+    rows = ((name, ";".join(map(str, order.tolist()))) for name, order in orders)
+    csv.writer(stream, lineterminator="\n").writerows([("ID", "TopConfigs"), *rows])
+    return stream.getvalue().encode(errors="replace")
+
+
+def read_submission(path: Path) -> list[Row]:
+    """Checks all that the file alone can show, and reports every faulty line at once."""
+    rows: dict[str, Row] = {}
+    faults = []
+    with concerning(path):
+        for line, name, indices in _cells(_text(path)):
+            try:
+                row = _row(line, name, indices)
+                if (first := rows.setdefault(row.id.lower(), row)) is not row:
+                    raise InputError(f"repeats the ID of line {first.line}")
+            except InputError as fault:
+                faults.append(f"line {line} ({name[:100]}) {fault}")
+        refuse(faults)
+        if not rows:
+            raise InputError("has a header but no rows. Write it with `tpugraphs submit`.")
+    return list(rows.values())
+
+
+def refuse(faults: Sequence[str]) -> None:
+    if faults:
+        raise InputError(
+            f"is not a valid submission: {first_few(faults, 10)}. Correct it, or write it again "
+            "with `tpugraphs submit`."
+        )
+
+
+def _text(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise InputError("no such file. Check the path.")
+        if path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"is over {_LARGEST_FILE >> 20} MiB, the limit for a submission.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror}).") from error
+    if content.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        raise InputError("is an archive or a workbook. Unpack it, or save it as CSV.")
+    return decode_text(content)
+
+
+def _cells(text: str) -> Iterator[tuple[int, str, str]]:
+    """The line, ID and indices of each row that is not blank. Other columns are passed over."""
+    # The module's limit is shared by the whole process, and shorter than a long layout order.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = io.StringIO(text).readlines()
+    start, delimiter, header = _header(lines)
+    ids, orders = header.index("id"), header.index("topconfigs")
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
+        # Unquoted, the indices spill into further cells. Only semicolons may part them.
+        indices = delimiter.join([cells[orders], *filter(None, cells[len(header) :])])
+        if cells[ids] or indices:
+            yield start + reader.line_num, cells[ids], indices
+
+
+def _header(lines: Sequence[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER], start=1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [re.sub(r"[\s_]", "", cell).lower() for cell in cells]
+            if names.count("id") == names.count("topconfigs") == 1:
+                return number, delimiter, names
+    begins = f"begins with {lines[0].strip()[:40]!r}" if lines else "is empty"
+    raise InputError(f"needs the header ID,TopConfigs, but {begins}.")
+
+
+def _row(line: int, name: str, indices: str) -> Row:
+    collection, stem = split_id(name.lower())
+    if collection is None or not stem:
+        raise InputError(f"has an unknown ID, which must be {' or '.join(COLLECTIONS)}, then :stem")
+    if not indices:
+        raise InputError("has no indices")
+    if not _INDICES.fullmatch(indices):
+        bad = next(part for part in indices.split(";") if not _INDICES.fullmatch(part))
+        raise InputError(f"has {bad[:20]!r}, where indices from 0 up, joined by ';', belong")
+    order = np.array(indices.rstrip(";").split(";"), float).astype(np.int64)
+    values, counts = np.unique(order, return_counts=True)
+    if counts.max() > 1:
+        raise InputError(f"repeats index {values[counts.argmax()]}")
+    if values[-1] >= limits.CONFIGS:
+        raise InputError(f"has index {values[-1]}, which is out of range for any file")
+    if collection.startswith("layout") and values[-1] >= len(order):
+        lacking = np.argmax(values != np.arange(len(values)))
+        raise InputError(
+            f"is an incomplete layout order, or out of range: it has {len(order):,} indices, "
+            f"with {values[-1]} but without {lacking}"
+        )
+    return Row(line, name, collection, order)

@@ -1,0 +1,1 @@
+"""Pictures, as Matplotlib figures that need no screen."""

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-tfgnn lint pretrained
+.PHONY: install demo test test-tfgnn test-tpu lint pretrained
 
 install: .venv/installed
 
@@ -16,13 +16,18 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.venv-tfgnn/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-tfgnn
-	.venv-tfgnn/bin/python -m pip install --quiet --editable ".[tfgnn]" pytest
+# TensorFlow and the TPU compiler are large, and each gets an environment of its own.
+.PRECIOUS: .venv-%/installed
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --no-compile --editable ".[$*]" pytest
 	touch $@
 
 test-tfgnn: .venv-tfgnn/installed
 	TF_USE_LEGACY_KERAS=1 .venv-tfgnn/bin/python -m pytest tests/tfgnn/test_exchange.py
+
+test-tpu: .venv-tpu/installed
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu .venv-tpu/bin/python -m pytest tests/tpu/test_estimates.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -25,8 +25,11 @@ if TYPE_CHECKING:
     from tpugraphs.evaluation.references import evaluate_references
     from tpugraphs.evaluation.report import evaluate
     from tpugraphs.training.run import train
+    from tpugraphs.tuning.choice import load_tuned
     from tpugraphs.tuning.collection import collect
     from tpugraphs.tuning.space import LayoutSpace
+    from tpugraphs.tuning.tuned import Tuned
+    from tpugraphs.tuning.tuner import tune
 
 __all__ = [
     "Configs",
@@ -36,6 +39,7 @@ __all__ = [
     "InputError",
     "LayoutSpace",
     "Record",
+    "Tuned",
     "collect",
     "evaluate",
     "evaluate_references",
@@ -44,6 +48,7 @@ __all__ = [
     "graph_schema",
     "load",
     "load_all",
+    "load_tuned",
     "plot_learning",
     "plot_ranks",
     "plot_segments",
@@ -53,6 +58,7 @@ __all__ = [
     "submit",
     "to_graph_tensor",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -63,6 +69,7 @@ _HOMES = {
     "InputError": "errors",
     "LayoutSpace": "tuning.space",
     "Record": "data.record",
+    "Tuned": "tuning.tuned",
     "collect": "tuning.collection",
     "evaluate": "evaluation.report",
     "evaluate_references": "evaluation.references",
@@ -71,6 +78,7 @@ _HOMES = {
     "graph_schema": "data.tfgnn",
     "load": "data.loading",
     "load_all": "data.loading",
+    "load_tuned": "tuning.choice",
     "plot_learning": "evaluation.plots.learning",
     "plot_ranks": "evaluation.plots.rankings",
     "plot_segments": "evaluation.plots.segments",
@@ -80,6 +88,7 @@ _HOMES = {
     "submit": "evaluation.kaggle.submitting",
     "to_graph_tensor": "data.tfgnn",
     "train": "training.run",
+    "tune": "tuning.tuner",
 }
 
 

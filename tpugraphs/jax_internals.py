@@ -3,12 +3,16 @@
 JAX is imported inside the functions, since reading HLO text does not need it in this process.
 """
 
+import hashlib
 import re
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
+from numbers import Number
 from typing import Any
+
+import numpy as np
 
 from tpugraphs.errors import InputError
 
@@ -105,6 +109,62 @@ def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
     from jax.extend.core import jaxpr_as_fun
 
     return jaxpr_as_fun(jaxpr)
+
+
+def structure_checksum(closed: Any) -> str:
+    """Of a jaxpr's operations, wiring, shapes and types. Names and constant arrays do not count.
+
+    It is built from plain values, so that it is the same in every process and on every platform.
+    """
+    from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            return program(getattr(value, "jaxpr", value))
+        if isinstance(value, tuple | list):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, Number | str | np.dtype) else None
+
+    def program(jaxpr: Any) -> list[Any]:
+        numbers: dict[Any, int] = {}
+
+        def variables(group: Any) -> list[Any]:
+            return [
+                (
+                    str(v.val) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)),
+                    getattr(v.aval, "shape", None),
+                    str(getattr(v.aval, "dtype", None)),
+                )
+                for v in group
+            ]
+
+        parts = [variables([*jaxpr.constvars, *jaxpr.invars])]
+        for equation in jaxpr.eqns:
+            params = {key: plain(v) for key, v in sorted(equation.params.items()) if key != "name"}
+            given = [(key, value) for key, value in params.items() if value]
+            parts.append(
+                [equation.primitive.name, given, variables([*equation.invars, *equation.outvars])]
+            )
+        return [*parts, variables(jaxpr.outvars)]
+
+    return hashlib.sha256(repr(plain(closed)).encode()).hexdigest()
+
+
+def tpu_compiler(topology: str) -> Callable[[str], str]:
+    """From StableHLO text to optimised HLO text, for one core of a TPU that need not be there."""
+    from jax.experimental.topologies import get_topology_desc
+    from jax.interpreters.mlir import make_ir_context
+    from jaxlib import xla_client
+    from jaxlib.mlir.ir import Module
+
+    device: Any = get_topology_desc(topology, "tpu").devices[0]
+
+    def compile_text(stablehlo: str) -> str:
+        module = Module.parse(stablehlo, make_ir_context())
+        devices, options = xla_client.DeviceList((device,)), xla_client.CompileOptions()
+        return device.client.compile(module, devices, options).hlo_modules()[0].to_string()
+
+    return compile_text
 
 
 def _constraint(site: Any, source: Any, target: Any, axes: Axes) -> list[Any]:

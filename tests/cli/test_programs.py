@@ -1,5 +1,8 @@
 """The commands that start from a program, not from the dataset."""
 
+import os
+from importlib.util import find_spec
+
 import jax
 import numpy as np
 import pytest
@@ -98,3 +101,22 @@ def test_the_demo_reports_on_a_program_that_it_did_not_train_on(run, monkeypatch
     assert imread(result["plot"]).std() > 0
     assert "runs/demo-2/ranking.png" in run("demo --configs 6 --steps 5").out
     assert "already holds" in run("demo --out runs/demo-1", status=2).err
+
+
+def test_tune_reports_its_trials_and_saves_a_choice_that_applies(run):
+    line = "tune mine.py:program --budget 3 --repeats 3 --out choice.json"
+    result = run(f"{line} --json")
+    assert (len(result["trials"]), result["estimated"]) == (3, False)
+    assert [trial["chosen"] for trial in result["trials"]].count(True) == 1
+    assert result["speedup"] >= 1
+    assert "already exists" in run(line, status=2).err
+    assert "0 (default)" in run(f"{line} --overwrite").out
+    x = np.eye(8)
+    function = tg.load_tuned("choice.json", lambda x, w: jax.numpy.tanh(x @ w) @ w, x, x)
+    np.testing.assert_allclose(function(x, x), np.tanh(x), rtol=1e-6)
+
+
+@pytest.mark.skipif(bool(find_spec("libtpu")), reason="the TPU compiler is installed")
+def test_estimates_without_the_compiler_say_how_to_get_it(run, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert 'pip install ".[tpu]"' in run("tune mlp-small --estimate tpu-v3", status=2).err

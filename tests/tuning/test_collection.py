@@ -2,46 +2,29 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from flax.training.train_state import TrainState
 
 import tpugraphs as tg
 from tests import generated
+from tests.tuning.flax_step import BATCH, IMAGES, new_state, training_step
 from tpugraphs.data.record import FORMAT_VERSION
-from tpugraphs.tuning import measurement, results
+from tpugraphs.tuning import bench, measurement, results
 from tpugraphs.tuning.programs import BUILT_IN
 from tpugraphs.tuning.saving import save_collected
 
-pytestmark = pytest.mark.filterwarnings("ignore:Newer than the dataset")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Newer than the dataset"),
+    pytest.mark.usefixtures("empty_cache"),
+]
 
 STORED = Path(__file__).parents[1] / "stored"
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(2, 8, 8)).astype(np.float32)
-IMAGES = RNG.normal(size=(4, 4, 4, 3)).astype(np.float32)
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TPUGRAPHS_CACHE", str(tmp_path / "cache"))
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """Lists the candidates that are built. `built.planted[n]` takes the place of the n-th."""
-
-    def flat(space, config, real=tg.LayoutSpace._flat):
-        spy.append(config)
-        return spy.planted.get(len(spy) - 1, lambda function: function)(real(space, config))
-
-    spy = type("Spy", (list,), {"planted": {}})()
-    monkeypatch.setattr(tg.LayoutSpace, "_flat", flat)
-    return spy
 
 
 def product(x, w):
@@ -52,32 +35,11 @@ def collect(*args, **keywords):
     return tg.collect(*(args or (product, X, W)), **{"configs": 5, "repeats": 3} | keywords)
 
 
-class Network(nn.Module):
-    dtype: str = "float32"
-
-    @nn.compact
-    def __call__(self, images):
-        tokens = nn.relu(nn.Conv(8, (3, 3), dtype=self.dtype)(images)).reshape(len(images), -1, 8)
-        return nn.Dense(3)(
-            nn.MultiHeadDotProductAttention(num_heads=2, dtype=self.dtype)(tokens).mean(axis=1)
-        )
-
-
-def training_step(state, batch):
-    def loss(params):
-        logits = state.apply_fn(params, batch["images"])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
-
-    value, gradients = jax.value_and_grad(loss)(state.params)
-    return state.apply_gradients(grads=gradients), {"loss": value}
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_flax_forward_pass_and_training_step_are_collected(dtype):
-    params = jax.jit(Network(dtype).init)(jax.random.key(0), IMAGES)
-    state = TrainState.create(apply_fn=Network(dtype).apply, params=params, tx=optax.adam(1e-3))
-    forward = collect(Network(dtype).apply, params, IMAGES)
-    step = collect(training_step, state, {"images": IMAGES, "labels": np.arange(4) % 3})
+    state = new_state(dtype)
+    forward = collect(state.apply_fn, state.params, IMAGES)
+    step = collect(training_step, state, BATCH)
     assert len(step.graph.node_config_ids) > 2 * len(forward.graph.node_config_ids) > 10
     for record in (forward, step):
         assert (record.runtimes > 0).all()
@@ -141,7 +103,7 @@ def test_an_interrupted_run_resumes(built, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(measurement, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(bench, "_GROUP_SIZE", 2)
     built.planted = {3: interrupt}
     with pytest.raises(KeyboardInterrupt):
         collect()
@@ -174,7 +136,7 @@ def test_drift_between_groups_cancels(monkeypatch):
         ]
 
     speeds = iter([1, 5, 3])
-    monkeypatch.setattr(measurement, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(bench, "_GROUP_SIZE", 2)
     monkeypatch.setattr(measurement, "time_interleaved", drifting)
     assert collect().runtimes.tolist() == [6e9] * 5
 

@@ -22,6 +22,7 @@ from tpugraphs.cli import (
     score,
     submit,
     train,
+    tune,
 )
 from tpugraphs.cli.output import EXPECTED_FAILURES, NoticeHandler, report_failure, show_warning
 
@@ -44,6 +45,7 @@ for command in (
     score.score,
     convert.convert,
     collect.collect,
+    tune.tune,
 ):
     app.command()(command)
 

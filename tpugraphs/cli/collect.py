@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tpugraphs as tg
-from tpugraphs.cli import options
-from tpugraphs.cli.output import figure, milliseconds, print_json, print_table, printable
+from tpugraphs.cli import measuring, options
+from tpugraphs.cli.output import figure, print_json, print_table, printable
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder
 
@@ -16,28 +16,19 @@ def collect(
     out: Annotated[Path, Option(metavar="DIR", help="Where the records are written.")],
     targets: Annotated[
         list[str] | None,
-        Argument(
-            metavar="[TARGET]...",
-            help="file.py:name, where name() returns (function, args); or a built-in program: "
-            "mlp, cnn or attention, with -small, -medium or -large. By default, all of those.",
-        ),
+        Argument(metavar="[TARGET]...", help=f"{measuring.TARGET_HELP} By default, all of those."),
     ] = None,
-    arguments: Annotated[
-        str | None,
-        Option(
-            "--args",
-            metavar="NAME",
-            help="The file's tuple of arguments, if the target is the function itself.",
-        ),
-    ] = None,
+    arguments: measuring.Arguments = None,
     configs: Annotated[int, Option(metavar="N", min=1, help="Layouts to measure.")] = 64,
-    repeats: Annotated[int, Option(metavar="N", min=3, help="Timings of each.")] = 15,
+    estimate: measuring.Estimate = None,
+    repeats: measuring.Repeats = 15,
     seed: options.Seed = 0,
-    fresh: Annotated[bool, Option("--fresh", help="Ignore cached measurements.")] = False,
+    fresh: measuring.Fresh = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure layouts of JAX functions on this machine, as records to train on."""
+    measuring.prepare_for(estimate)
     from tpugraphs.tuning.collection import NothingToConfigureError
     from tpugraphs.tuning.programs import BUILT_IN
     from tpugraphs.tuning.saving import save_collected
@@ -59,6 +50,7 @@ def collect(
                     function,
                     *args,
                     configs=configs,
+                    estimate=estimate,
                     seed=seed,
                     repeats=repeats,
                     fresh=fresh,
@@ -75,35 +67,40 @@ def collect(
 def _figures(record: "tg.Record") -> dict[str, Any]:
     import numpy as np
 
-    runtimes, noise = np.asarray(record.runtimes), np.asarray(record.noise)
-    timed = ~np.isnan(runtimes)
+    from tpugraphs.data.record import is_estimated
+
+    runtimes = np.asarray(record.runtimes)
+    timed, unit = ~np.isnan(runtimes), "cycles" if is_estimated(record) else "ns"
+    noise = np.asarray(record.noise)
     return {
         "configs": len(runtimes),
         "failed": int((~timed).sum()),
-        "default_ns": int(runtimes[0]) if timed[0] else None,
-        "fastest_ns": int(runtimes[timed].min()) if timed.any() else None,
-        "slowest_ns": int(runtimes[timed].max()) if timed.any() else None,
-        "noise": float(np.median(noise[timed])) if timed.any() else None,
+        f"default_{unit}": int(runtimes[0]) if timed[0] else None,
+        f"fastest_{unit}": int(runtimes[timed].min()) if timed.any() else None,
+        f"slowest_{unit}": int(runtimes[timed].max()) if timed.any() else None,
+        "noise": None if np.isnan(noise).all() else float(np.nanmedian(noise)),
+        "estimated": is_estimated(record),
         "measured_by": record.measured_by,
     }
 
 
 def _print(results: list[dict[str, Any]]) -> None:
     if measured := [result for result in results if result["path"]]:
-        times = ["default", "fastest", "slowest"]
+        times, estimated = ["default", "fastest", "slowest"], measured[0]["estimated"]
+        unit, title = ("cycles", "estimated cycles") if estimated else ("ns", "ms")
         print_table(
-            ["record", "configs", "failed", *(f"{time} (ms)" for time in times), "noise"],
+            ["record", "configs", "failed", *(f"{time} ({title})" for time in times), "noise"],
             (
                 [
                     *(str(result[key]) for key in ("path", "configs", "failed")),
-                    *(milliseconds(result[f"{time}_ns"]) for time in times),
+                    *(measuring.cost(result[f"{time}_{unit}"], estimated) for time in times),
                     figure(result["noise"], ".1%"),
                 ]
                 for result in measured
             ),
         )
         for device in sorted({result["measured_by"] for result in measured}):
-            print(f"Measured by {printable(device)}.")
+            print(measuring.source(device, estimated))
     for result in results:
         if not result["path"]:
             print(printable(result["note"]))

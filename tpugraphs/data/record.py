@@ -17,6 +17,7 @@ from tpugraphs.errors import InputError
 Times = NDArray[np.float64]
 
 FORMAT_VERSION = 1  # Of the keys that are added to the dataset's own.
+ESTIMATED = "estimates"  # How `measured_by` begins when the runtimes are a compiler's cycles.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,6 +151,10 @@ def require_readable_version(format_version: ArrayLike) -> None:
             f"has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade tpugraphs."
         )
+
+
+def is_estimated(record: Record) -> bool:
+    return (record.measured_by or "").startswith(ESTIMATED)
 
 
 def name_of(record: Record) -> str:

@@ -13,7 +13,7 @@ from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.checksums import graph_checksum
 from tpugraphs.data.ids import collection_of, program_of
 from tpugraphs.data.loading import RecordsLike, as_lazy, each_record
-from tpugraphs.data.record import Record, name_of
+from tpugraphs.data.record import Record, is_estimated, name_of
 from tpugraphs.data.selection import evaluation_split, of_kind
 from tpugraphs.errors import InputError, concerning, first_few, warn
 from tpugraphs.evaluation.indices import Indices
@@ -88,7 +88,7 @@ def labelled(
     if indices is not None:
         listed = Indices([indices] if isinstance(indices, str | os.PathLike) else indices)
     chosen = evaluation_split(of_kind(as_lazy(records), model.kind if model else None))
-    found, skipped = False, []
+    found, skipped, estimated = False, [], []
     walk = each_record(chosen, skip_bad=skip_bad)
     for whole, _ in tracked(walk, "Evaluating", progress, len(chosen)):
         if model:
@@ -101,6 +101,7 @@ def labelled(
             skipped.append(f"{name_of(record)} has no runtimes")
         else:
             found = True
+            estimated += [whole.id] * is_estimated(whole)
             yield record
     if not found:
         raise InputError(
@@ -109,6 +110,8 @@ def labelled(
         )
     if skipped:
         warn(f"Left out: {first_few(skipped)}.")
+    if estimated:
+        warn(f"These labels are a compiler's estimates, not measurements: {first_few(estimated)}.")
 
 
 def metric_columns(table: pd.DataFrame) -> list[str]:

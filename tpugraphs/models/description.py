@@ -38,7 +38,7 @@ def merged(members: Sequence[Description]) -> Description:
         )
     provenance = {
         key: sorted({item for member in members for item in member.provenance.get(key, [])})
-        for key in ("trained_on", "graphs")
+        for key in ("trained_on", "measured_by", "graphs")
     }
     model = members[0].model.model_copy(update={"members": count})
     return members[0].model_copy(update={"model": model, "provenance": provenance})

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import InputError
 from tpugraphs.inputs.features import value_moments, value_statistics
+from tpugraphs.models.architecture import Weights
 from tpugraphs.models.description import Description
 from tpugraphs.segment.cutting import cut
 from tpugraphs.training import processes
@@ -71,6 +73,7 @@ def describe(
         "training": recipe.training.model_dump(),
         "segments": recipe.segments.model_dump(),
         "trained_on": sorted({*earlier.get("trained_on", []), *(r.id for r in records)}),
+        "measured_by": sorted({*earlier.get("measured_by", []), *(r.measured_by for r in records)}),
         "graphs": sorted({*earlier.get("graphs", []), *(r.graph_checksum for r in records)}),
     }
     return Description(
@@ -80,6 +83,31 @@ def describe(
         segmentation=segmentation_for(recipe, init._description.segmentation if init else None),
         provenance=provenance,
     )
+
+
+class Anchor(NamedTuple):
+    """The model that a run continues from, and its share in the result.
+
+    A few measurements can be fitted in many ways. Going only part of the way keeps what it knew.
+    """
+
+    weights: Weights
+    share: float
+
+    def pulled(self, trained: Weights) -> Weights:
+        pairs = jax.device_get({name: (self.weights[name], trained[name]) for name in trained})
+        return jax.device_put(
+            {n: new + self.share * (old - new) for n, (old, new) in pairs.items()}
+        )
+
+
+def anchor_for(
+    init: CostModel | None, recipe: Recipe, records: Sequence[Surveyed]
+) -> Anchor | None:
+    worth = recipe.training.init_measurements
+    if init is None or worth == 0:
+        return None
+    return Anchor(init._weights, worth / (worth + sum(record.measured for record in records)))
 
 
 def untrained(description: Description, examples: Examples, seed: int) -> CostModel:

@@ -1,16 +1,18 @@
 """Labelled records from a function's own measurements."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpugraphs.data.arrays import frozen
-from tpugraphs.data.configs import ConfigsLike, configs_for
+from tpugraphs.data.configs import Configs, ConfigsLike, configs_for
 from tpugraphs.data.record import Record
 from tpugraphs.errors import InputError, first_few, warn
-from tpugraphs.tuning.measurement import Measurer
+from tpugraphs.tuning.bench import Bench
+from tpugraphs.tuning.benches import open_bench
+from tpugraphs.tuning.results import Trial
 from tpugraphs.tuning.space import LayoutSpace
 
 
@@ -22,6 +24,7 @@ def collect(
     function: Callable[..., Any],
     *args: Any,
     configs: int | ConfigsLike = 64,
+    estimate: str | None = None,
     seed: int = 0,
     repeats: int = 15,
     fresh: bool = False,
@@ -39,6 +42,8 @@ def collect(
         args: its arguments, which may be pytrees.
         configs: how many to sample, the compiler's own choice first; or the configs themselves,
             from the function's `LayoutSpace`.
+        estimate: "tpu-v3" or "tpu-v5e", to take that compiler's estimated cycles for runtimes.
+            Nothing is then measured or checked. It needs the `tpu` extra.
         seed: fixes the sample.
         repeats: in how many rounds each config is timed.
         fresh: whether to measure again what is in the cache.
@@ -58,20 +63,19 @@ def collect(
     if isinstance(configs, int | np.integer):
         configs = space.sample(int(configs), seed)
     configs = configs_for(space.graph, configs)
-    measurer = Measurer(space, args, repeats)
-    trials = measurer.measure(configs, fresh=fresh, title=f"Measuring {name}" * progress)
+    with open_bench(space, args, estimate, repeats) as bench:
+        title = f"{'Estimating' if estimate else 'Measuring'} {name}"
+        trials = bench.measure(configs, fresh=fresh, title=title * progress)
+    return record_of(name, space, configs, trials, bench)
 
+
+def record_of(
+    name: str, space: LayoutSpace, configs: Configs, trials: Sequence[Trial], bench: Bench
+) -> Record:
     if failures := Counter(trial.failure for trial in trials if trial.failure):
         warn(
             f"{name}: {failures.total()} of {len(trials)} configs failed: {first_few([*failures])}."
         )
-    seconds, baselines, noise = (
-        np.array([getattr(trial, field) for trial in trials], float)
-        for field in ("seconds", "baseline", "noise")
-    )
-    # Groups are timed minutes or days apart. The original's time in each shows the drift.
-    usual = np.nanmedian(baselines) if np.isfinite(baselines).any() else np.nan
-    runtimes = frozen(np.round(1e9 * seconds / baselines * usual))
-    return Record(
-        name, space.graph, configs, runtimes, measured_by=measurer.device, noise=frozen(noise)
-    )
+    noise = frozen(np.array([trial.noise for trial in trials], float))
+    runtimes = frozen(bench.runtimes(trials))
+    return Record(name, space.graph, configs, runtimes, measured_by=bench.device, noise=noise)

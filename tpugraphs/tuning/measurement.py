@@ -1,31 +1,33 @@
 """Measuring a function's configs on the local device."""
 
-import hashlib
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.configs import Configs
 from tpugraphs.data.schema import HALF_PRECISION
 from tpugraphs.errors import InputError
 from tpugraphs.inputs.pruning import prune
-from tpugraphs.progress import progress_bar
+from tpugraphs.tuning.bench import Bench
 from tpugraphs.tuning.checking import OutputCheck
-from tpugraphs.tuning.results import ResultCache, Trial
+from tpugraphs.tuning.results import ResultCache, Trial, failed
 from tpugraphs.tuning.space import LayoutSpace
 from tpugraphs.tuning.timing import describe_device, time_interleaved
 
-# Configs that are timed together. An interruption loses at most these.
-_GROUP_SIZE = 16
 # The original's time scales a whole group, so it is measured more often than a config's.
 _BASELINE_TURNS = 3
+_CONFIRMATIONS = 2
+_STANDARD_ERRORS = 3
+# Two compilations of the same code can differ by this much, which no bootstrap over calls shows.
+_LEAST_GAIN = 0.02
 
 
-class Measurer:
+class Measurer(Bench):
     """Compiles, checks and times configs, on the device that holds the arguments."""
 
     def __init__(self, space: LayoutSpace, args: tuple[Any, ...], repeats: int) -> None:
@@ -38,27 +40,23 @@ class Measurer:
         self._arrays = jax.device_put(arrays)
         self._repeats = repeats
         device = min(self._arrays[0].devices(), key=str) if arrays else jax.devices()[0]
-        self.device = describe_device(device)
-        self._cache = ResultCache(space._fingerprint, self.device, repeats)
+        name = describe_device(device)
+        super().__init__(name, ResultCache(space._fingerprint, name, repeats))
 
-    def measure(self, configs: Configs, *, fresh: bool = False, title: str = "") -> list[Trial]:
-        """A trial for each config. Earlier ones are reused, unless `fresh`.
+    def runtimes(self, trials: Sequence[Trial]) -> AnyArray:
+        """In nanoseconds. Groups may be timed days apart, and their baselines show the drift."""
+        usual = statistics.median([t.baseline for t in trials if t.baseline] or [np.nan])
+        return np.round(1e9 * usual * np.array([trial.cost for trial in trials]))
 
-        A config that fails to compile or run, or whose outputs differ, is a trial with a failure.
-        With a `title`, a progress bar is shown.
-        """
-        keys = [hashlib.sha256(np.asarray(c, np.int8).tobytes()).hexdigest()[:32] for c in configs]
-        trials = {} if fresh else self._cache.read()
-        missing = {key: configs[i] for i, key in enumerate(keys) if key not in trials}
-        waiting = list(missing)
-        with progress_bar(bool(title)) as bar:
-            advance = partial(bar.advance, bar.add_task(title, total=len(waiting)))
-            for first in range(0, len(waiting), _GROUP_SIZE):
-                group = {key: missing[key] for key in waiting[first : first + _GROUP_SIZE]}
-                measured = self._measure_group(group, advance)
-                self._cache.add(measured)
-                trials |= measured
-        return [trials[key] for key in keys]
+    def speedup(self, config: Configs) -> float:
+        """The best of many trials was partly lucky, so it is the worse of two new timings."""
+        gains = []
+        for _ in range(_CONFIRMATIONS):
+            (trial,) = self._try_group({"": config}, lambda: None).values()
+            gains.append(1 / trial.cost)
+            if not gains[-1] > 1 + max(_LEAST_GAIN, _STANDARD_ERRORS * (trial.noise or 0)):
+                return 1.0
+        return min(gains)
 
     @cached_property
     def _original(self) -> Any:
@@ -71,7 +69,7 @@ class Measurer:
         half_precision = bool(graph.node_feat[nearby][:, HALF_PRECISION].any())
         return OutputCheck(self._original, self._arrays, half_precision=half_precision)
 
-    def _measure_group(
+    def _try_group(
         self, configs: Mapping[str, Configs], advance: Callable[[], None]
     ) -> dict[str, Trial]:
         check = self._check  # Outside the `try`: if the original fails, no config is to blame.
@@ -82,7 +80,7 @@ class Measurer:
                 executable = candidate.lower(*self._arrays).compile()
                 failure = check.fault(executable(*self._arrays))
             except Exception as error:
-                failure = _describe(error)
+                failure = failed(error).failure
             if failure:
                 trials[key] = Trial(failure=failure)
             else:
@@ -98,12 +96,7 @@ class Measurer:
             baselines.append(timing.seconds)
         for key, timing in zip(sound, timings, strict=False):
             if isinstance(timing, Exception):
-                trials[key] = Trial(failure=_describe(timing))
+                trials[key] = failed(timing)
             else:
                 trials[key] = Trial(**timing._asdict(), baseline=statistics.median(baselines))
         return trials
-
-
-def _describe(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"

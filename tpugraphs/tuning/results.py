@@ -1,6 +1,7 @@
 """Measurements kept on disk, so that an interrupted run resumes."""
 
 import hashlib
+import math
 import time
 import uuid
 from contextlib import suppress
@@ -15,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 class Trial(Settings):
-    """One config's outcome: times, or the reason for having none.
+    """One config's outcome: times, estimated cycles, or the reason for having neither.
 
     Attributes:
         baseline: the original function's seconds in the same rounds.
@@ -24,7 +25,20 @@ class Trial(Settings):
     seconds: float | None = Field(default=None, gt=0)
     baseline: float | None = Field(default=None, gt=0)
     noise: float | None = Field(default=None, ge=0)
+    cycles: int | None = Field(default=None, gt=0)
     failure: str | None = None
+
+    @property
+    def cost(self) -> float:
+        """Comparable with that of the function's other trials. NaN for a failure."""
+        if self.seconds and self.baseline:
+            return self.seconds / self.baseline
+        return self.cycles or math.nan
+
+
+def failed(error: Exception) -> Trial:
+    first_line = str(error).partition("\n")[0]
+    return Trial(failure=f"{type(error).__name__}: {first_line[:200]}")
 
 
 class _Group(Settings):

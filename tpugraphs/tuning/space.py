@@ -19,6 +19,8 @@ from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.errors import InputError, warn
 from tpugraphs.tuning.arguments import Signature
 
+_SiteLayouts = dict[int, list[jax_internals.Axes]]
+
 
 class LayoutSpace:
     """The convolutions, dots and reshapes of `function(*args)`, and their legal layouts.
@@ -78,13 +80,7 @@ class LayoutSpace:
         It takes arguments of the original shapes and types, and can be called, differentiated or
         used inside another `jit`. Its outputs keep their default layouts.
         """
-        flat = self._flat(config)
-
-        @wraps(self._function, updated=())
-        def constrained(*args: Any) -> Any:
-            return jax.tree.unflatten(self._outputs, flat(*self._signature.arrays(args)))
-
-        return constrained
+        return self._wrapped(self._flat(config))
 
     def __repr__(self) -> str:
         return f"LayoutSpace({len(self.options)} configurable nodes, {self.graph!r})"
@@ -107,6 +103,20 @@ class LayoutSpace:
 
     def _flat(self, config: ConfigsLike) -> Any:
         """As `_original`, with a config's layouts."""
+        return self._constrained(self._layouts(config))
+
+    def _constrained(self, layouts: _SiteLayouts) -> Any:
+        constrained = jax_internals.constrain_sites(self._jaxpr, layouts)
+        return jax.jit(jax_internals.as_function(constrained))
+
+    def _wrapped(self, flat: Any) -> Callable[..., Any]:
+        @wraps(self._function, updated=())
+        def constrained(*args: Any) -> Any:
+            return jax.tree.unflatten(self._outputs, flat(*self._signature.arrays(args)))
+
+        return constrained
+
+    def _layouts(self, config: ConfigsLike) -> _SiteLayouts:
         rows = config if isinstance(config, Configs) else np.asarray(config)
         if isinstance(rows, np.ndarray) and rows.ndim == 2:
             rows = rows[None]
@@ -114,13 +124,10 @@ class LayoutSpace:
         if len(configs) != 1:
             raise InputError(f"expected one config, such as configs[0], not {len(configs)}.")
         slots = np.asarray(configs, int).reshape(len(self._ranks), 3, AXIS_SLOTS)
-        layouts = {
+        return {
             site: [_layout(axes, rank) for axes, rank in zip(tensors, ranks, strict=False)]
             for (site, ranks), tensors in zip(self._ranks.items(), slots, strict=True)
         }
-        return jax.jit(
-            jax_internals.as_function(jax_internals.constrain_sites(self._jaxpr, layouts))
-        )
 
 
 def _layout(slots: AnyArray, rank: int) -> tuple[int, ...]:

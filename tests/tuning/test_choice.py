@@ -1,0 +1,87 @@
+import json
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import tpugraphs as tg
+
+STORED = Path(__file__).parents[1] / "stored"
+X, W = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
+
+
+def block(x, w, scale=0.5, axis=0, activation=jax.nn.relu):
+    return jax.jit(lambda x: activation(x @ w) * scale)(x).cumsum(axis) @ w
+
+
+def tuned(measured_by="cpu"):
+    space = tg.LayoutSpace(block, X, W)
+    config = tg.Configs.from_choices(space.options, [[6, 3]])
+    record = tg.Record("block", space.graph, config, measured_by=measured_by)
+    return tg.Tuned(1.5, pd.DataFrame(), record, space, config)
+
+
+def layouts(function):
+    return re.findall(r"major_to_minor=\(.*?\)", str(jax.make_jaxpr(function)(X, W)))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    tuned().save(tmp_path / "new/choice.json")
+    return tmp_path / "new/choice.json"
+
+
+def test_a_saved_choice_applies_the_same_layouts_in_every_version(saved):
+    saved.write_bytes(saved.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    for path in [saved, STORED / "choice-1.json"]:
+        function = tg.load_tuned(
+            path, lambda x, w: block(x, w), jax.ShapeDtypeStruct((8, 8), "f4"), W
+        )
+        assert layouts(function) == layouts(tuned().fn)
+        assert len(layouts(function)) == 6
+        np.testing.assert_allclose(function(X, W), block(X, W), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (block, (X[:4], W)),
+        (block, (X.astype(jnp.bfloat16), W)),
+        (lambda x, w: block(w, x), (X, W)),
+        (lambda x, w: block(x, w, scale=0.25), (X, W)),
+        (lambda x, w: block(x, w, axis=1), (X, W)),
+        (lambda x, w: block(x, w, activation=jnp.tanh), (X, W)),
+    ],
+)
+def test_a_changed_program_is_refused(saved, function, args):
+    with pytest.raises(tg.InputError, match=r"choice\.json: was chosen for another program"):
+        tg.load_tuned(saved, function, *args)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2}, "later release"),
+        ({"program": None}, "damaged"),
+        ({"layouts": {"0": [[0, 0], [], []]}}, "damaged"),
+        ({"layouts": {"0": [[0, 1]]}}, "damaged"),
+        ({"layouts": {"7": [[], [], []]}}, "damaged"),
+        ({"layouts": {"0": "text"}}, "damaged"),
+    ],
+)
+def test_a_bad_file_is_named(saved, change, cause):
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | change))
+    with pytest.raises(tg.InputError, match=f"choice.json: .*{cause}"):
+        tg.load_tuned(saved, block, X, W)
+
+
+def test_a_choice_is_replaced_only_when_asked_and_an_estimate_says_so(saved):
+    with pytest.raises(tg.InputError, match="already exists"):
+        tuned().save(saved)
+    tuned("estimates: of a compiler").save(saved, overwrite=True)
+    with pytest.warns(UserWarning, match="neither measured nor checked"):
+        tg.load_tuned(saved, block, X, W)

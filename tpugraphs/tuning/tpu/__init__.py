@@ -1,0 +1,1 @@
+"""Estimates from the TPU compiler, which runs without a TPU."""

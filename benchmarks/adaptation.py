@@ -2,8 +2,9 @@
 
     python -m benchmarks.adaptation DATA WORK_FOLDER
 
-Every method gets the same measured configs, and nothing else of the program. All are judged on up
-to 2,000 of its other distinct configs. The command resumes. Exits with 1 if a target is missed.
+Every method gets the same measured configs, and is judged on up to 2,000 of the program's other
+distinct ones. "Among candidates" alone also sees those, without their runtimes. Training from
+scratch has the same settings as adapting. The command resumes. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from benchmarks.folds import Folds, folds_from, kept
 from tpugraphs.evaluation.references import ridge_scores
 from tpugraphs.metrics import kendall_tau
 from tpugraphs.training.examples import Measured
+from tpugraphs.training.run import adapting_steps
 
 COUNTS = (16, 32, 128)
 
@@ -31,10 +33,13 @@ def split_taus(folds: Folds, name: str, seed: int, count: int) -> dict[str, floa
     started = time.perf_counter()
     adapted = tg.train(few, init=before, seed=seed)
     seconds = time.perf_counter() - started
+    scratch = tg.train(few, "adapt", seed=seed, steps=adapting_steps(count))
+    among = tg.Record(name, graph, others).with_measurements(few.configs, targets[:count])
     scores = {
         "not adapted": before.predict(graph, others),
         "adapted": adapted.predict(graph, others),
-        "from scratch": tg.train(few, "adapt", seed=seed).predict(graph, others),
+        "from scratch": scratch.predict(graph, others),
+        "adapted among candidates": tg.train(among, init=before, seed=seed).predict(graph, others),
         "ridge": ridge_scores(few.configs, targets[:count], others),
     }
     return {"seconds": seconds} | {k: kendall_tau(s, targets[count:]) for k, s in scores.items()}

@@ -121,7 +121,10 @@ def main() -> None:
         print(f"\n{title}\n{table.round(3).to_string()}")
     tune, random = means.loc["tune"], means.loc["random"]
     require(
-        {f"random search's result at {2 * n}, by {n}": bool(tune[n] <= random[2 * n]) for n in (16, 32)}
+        {
+            f"random search's result at {2 * n}, by {n}": bool(tune[n] <= random[2 * n])
+            for n in (16, 32)
+        }
     )
 
 

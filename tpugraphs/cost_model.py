@@ -19,11 +19,13 @@ from tpugraphs.inputs.chunks import Planner
 from tpugraphs.models.architecture import Weights
 from tpugraphs.models.description import Description, merged
 from tpugraphs.models.encoder import Encoder
+from tpugraphs.models.scorer import Scorer
 from tpugraphs.models.scoring import Scores, Scoring
 from tpugraphs.models.storage import read_model, write_model
 from tpugraphs.segment.cutting import cut
 
 _PRETRAINED = Path(__file__).with_name("pretrained")
+_LARGEST_CACHE_MIB = 16384
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,23 +99,24 @@ class CostModel:
             raise InputError(f"top_k must be at least 1, not {top_k}.")
         return np.argsort(self.predict(graph, configs), kind="stable")[:top_k]
 
-    def scorer(self, graph: Graph, context: ConfigsLike) -> Callable[[ConfigsLike], Scores]:
+    def scorer(
+        self, graph: Graph, context: ConfigsLike, *, cache_mib: float = 32
+    ) -> Callable[[ConfigsLike], Scores]:
         """A function `score(configs)` whose results compare across calls, for search loops.
 
         A config's score depends on `context` alone, never on the others in the call. The configs
         may use options that the context lacks. `scorer(g, c)(c)` equals `predict(g, c)`.
+
+        For a layout graph, it keeps up to `cache_mib` of what it has worked out, so that a mutated
+        config costs only what the mutation changed. With 0 it keeps nothing.
         """
         scoring = self._scoring(graph)
         context = configs_for(graph, context, "context")
         if len(context) == 0:
             raise InputError("the context is empty. Give at least one config to compare with.")
-        fixed = scoring.context(context)
-
-        def score(configs: ConfigsLike) -> Scores:
-            configs = configs_for(graph, configs)
-            return scoring.in_context(configs, fixed) if len(configs) else np.zeros(0)
-
-        return score
+        if not 0 <= cache_mib <= _LARGEST_CACHE_MIB:
+            raise InputError(f"cache_mib must be from 0 to {_LARGEST_CACHE_MIB}, not {cache_mib}.")
+        return Scorer(scoring, graph, context, cache_mib * 2**20)
 
     def __repr__(self) -> str:
         return f"CostModel({self.kind}, {self._description.model})"

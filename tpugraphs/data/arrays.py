@@ -90,6 +90,12 @@ def first_equal_rows(rows: AnyArray) -> NDArray[np.int32]:
     return np.fromiter(indices, np.int32, len(rows))
 
 
+def numbered(firsts: AnyArray) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """From `first_equal_rows`: the first row of each kind, and each row's position among those."""
+    is_first = firsts == np.arange(len(firsts))
+    return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]
+
+
 def starts_of(counts: AnyArray) -> NDArray[np.int64]:
     """Where each run starts when runs of these lengths are laid end to end, then the total.
 
@@ -99,3 +105,9 @@ def starts_of(counts: AnyArray) -> NDArray[np.int64]:
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
+
+
+def expand(starts: AnyArray, counts: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """All items of the ranges `starts[i] : starts[i] + counts[i]`: for each, `i` and the item."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (starts - starts_of(counts)[:-1])[owners]

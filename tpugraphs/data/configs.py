@@ -1,6 +1,7 @@
 """Compiler configurations, as option tables and small integers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from tpugraphs.data.arrays import (
     floats,
     frozen,
     integers,
+    numbered,
     numbers,
-    row_keys,
+    starts_of,
 )
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.options import OptionTable, choice_type
@@ -55,14 +57,7 @@ class Configs:
                 tile kernel, a single `[options, 24]` table.
             choices: `[configs, len(options)]` integers.
         """
-        tables: list[AnyArray] = []
-        for column, given in enumerate(options):
-            rows = numbers(name := f"options[{column}]", given, ("options", "slots"))
-            if len(options) == 1 and rows.shape[1] == TILE_FEATURES:
-                tables.append(_tile_rows(name, rows))
-            else:
-                tables.append(layout_rows(name, numbers(name, rows, ("options", LAYOUT_SLOTS))))
-        table = OptionTable.stack(tables)
+        table = _checked_options(options)
         picked = integers("choices", choices, ("configs", len(options)), 0, 2**31 - 1, np.int32)
         if (beyond := picked >= table.counts).any():
             config, column = first_index(beyond)
@@ -142,7 +137,7 @@ def first_occurrences(configs: Configs) -> AnyArray:
 
 def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     """The distinct configs, and for each of the given ones its position among them."""
-    distinct, inverse = _numbered(first_occurrences(configs))
+    distinct, inverse = numbered(first_occurrences(configs))
     choices = _canonical(configs)
     if len(distinct) < len(choices):
         choices = choices[distinct]
@@ -159,15 +154,10 @@ def _canonical(configs: Configs) -> AnyArray:
 
 def concatenate(first: Configs, second: Configs) -> Configs:
     """Both lists in one. `first` keeps its option numbers; new options are added after them."""
-    options, added = [], np.empty(second.choices.shape, np.int32)
-    for column, (old, new) in enumerate(zip(first.options, second.options, strict=True)):
-        both = np.concatenate([old, new])
-        _, earliest, inverse = np.unique(row_keys(both), return_index=True, return_inverse=True)
-        kept = np.union1d(np.arange(len(old)), earliest)
-        options.append(both[kept])
-        renumbered = np.searchsorted(kept, earliest[inverse[len(old) :]])
-        added[:, column] = renumbered[second.choices[:, column]]
-    return with_table(OptionTable.stack(options), np.concatenate([first.choices, added]))
+    given, table = second._table, first._table.extended(second._table)
+    numbers = table.find(given) - table.starts[given.columns]
+    added = numbers[second.choices + given.starts[:-1]]
+    return with_table(table, np.concatenate([first.choices, added]))
 
 
 def with_table(table: OptionTable, choices: AnyArray) -> Configs:
@@ -185,13 +175,29 @@ def layout_rows(name: str, block: AnyArray, origin: tuple[int, ...] | int = 0) -
     return integers(name, block, block.shape, -1, LARGEST_AXIS, np.int8, origin)
 
 
+def _checked_options(options: Sequence[ArrayLike]) -> OptionTable:
+    # A search loop calls this for every batch, so all columns are checked at once if they can be.
+    with suppress(ValueError, TypeError):
+        rows = numbers("options", np.concatenate(options), ("options", LAYOUT_SLOTS))
+        counts = np.array([len(given) for given in options])  # type: ignore[arg-type]
+        return OptionTable(frozen(layout_rows("options", rows)), frozen(starts_of(counts)))
+    tables: list[AnyArray] = []
+    for column, given in enumerate(options):
+        rows = numbers(name := f"options[{column}]", given, ("options", "slots"))
+        if len(options) == 1 and rows.shape[1] == TILE_FEATURES:
+            tables.append(_tile_rows(name, rows))
+        else:
+            tables.append(layout_rows(name, numbers(name, rows, ("options", LAYOUT_SLOTS))))
+    return OptionTable.stack(tables)
+
+
 def _tile_rows(name: str, rows: ArrayLike) -> AnyArray:
     # Adding zero turns -0.0 into 0.0, so that equal rows have equal bytes.
     return floats(name, rows, ("configs", TILE_FEATURES)) + np.float32(0)
 
 
 def _from_tiles(rows: AnyArray) -> Configs:
-    distinct, choices = _numbered(first_equal_rows(rows))
+    distinct, choices = numbered(first_equal_rows(rows))
     return with_table(OptionTable.stack([rows[distinct]]), choices[:, None])
 
 
@@ -202,9 +208,3 @@ def _from_layouts(name: str, layouts: AnyArray) -> Configs:
         for first in range(0, len(layouts), step)
     )
     return with_table(*tabulate_rows(blocks, *layouts.shape[:2]))
-
-
-def _numbered(firsts: AnyArray) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The rows that are the first of their kind, and each row's position among those."""
-    is_first = firsts == np.arange(len(firsts))
-    return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]

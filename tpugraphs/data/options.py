@@ -52,6 +52,18 @@ class OptionTable:
         """`[options]`: the first row of the same column with the same content."""
         return first_equal_rows(self._keys[:, None]).astype(np.int64)
 
+    def is_like(self, other: "OptionTable") -> bool:
+        pairs = (self.rows, other.rows), (self.starts, other.starts)
+        return self is other or all(np.array_equal(*pair) for pair in pairs)
+
+    def extended(self, other: "OptionTable") -> "OptionTable":
+        """With `other`'s new options after each column's own, which keep their numbers."""
+        new = (self.find(other) < 0) & (other.first_equal == np.arange(len(other.rows)))
+        columns = np.concatenate([self.columns, other.columns[new]])
+        rows = np.concatenate([self.rows, other.rows[new]])[np.argsort(columns, kind="stable")]
+        counts = np.bincount(columns, minlength=len(self.counts))
+        return OptionTable(frozen(rows), frozen(starts_of(counts)))
+
     def find(self, other: "OptionTable") -> NDArray[np.int64]:
         """For each of `other`'s rows, the first row here of that column and content, or -1."""
         keys, first = np.unique(self._keys, return_index=True)

@@ -1,14 +1,15 @@
 """The numbers that the model reads for a node and for an option."""
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpugraphs.data import schema
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, option_table
 from tpugraphs.data.graph import Graph
+from tpugraphs.data.options import OptionTable
 from tpugraphs.inputs.axes import with_padded_axes
 from tpugraphs.inputs.extras import extra_values, extra_width
 from tpugraphs.inputs.physics import LAYOUT_VALUES, WASTE_TERMS, layout_physics
@@ -21,6 +22,9 @@ _LEAST_SIZE = 1e-3
 
 # Layout slots are embedded by token: 0 for "not configurable", 1 for -1, then the axes.
 LAYOUT_TOKENS = 10
+
+# Every plan of a record reads the same options, whose physics takes longer than the plan.
+_known: WeakKeyDictionary[OptionTable, tuple[Tensors | None, list[AnyArray]]] = WeakKeyDictionary()
 
 
 class NodeFeatures(NamedTuple):
@@ -72,30 +76,26 @@ def node_features(
 
 
 def option_features(
-    configs: Configs, columns: AnyArray, examples: AnyArray, signs: Signs, tensors: Tensors | None
+    table: OptionTable, rows: AnyArray, examples: AnyArray, signs: Signs, tensors: Tensors | None
 ) -> OptionFeatures:
-    """Of the options that these configs take in these columns, where -1 is "not configurable"."""
-    table, present = option_table(configs), np.flatnonzero(columns >= 0)
-    own = columns[present]
-    rows, first, places = np.unique(
-        table.starts[own] + configs.choices[examples[present], own], True, True
-    )
-    options = table.rows[rows]
-    tokens, values = _tokens(options), np.zeros((len(rows), 0), np.float32)
-    wastes = np.zeros((len(rows), WASTE_TERMS), np.float32)
-    if configs.kind == "tile":
+    """Of these rows of the table, where -1 is "not configurable"."""
+    if (known := _known.get(table)) is None or known[0] is not tensors:
+        known = _known[table] = tensors, _table_features(table, tensors)
+    tokens, values, wastes = (array.take(rows, axis=0) for array in known[1])
+    own_signs = np.stack([np.append(sign, 0)[rows] for sign in signs], axis=1, dtype=np.float32)
+    return OptionFeatures(tokens, values, wastes, own_signs, examples.astype(np.int32))
+
+
+def _table_features(table: OptionTable, tensors: Tensors | None) -> list[AnyArray]:
+    """Tokens, values and wastes, each with a last row of zeros."""
+    options = table.rows
+    tokens, values = _tokens(options), np.zeros((len(options), 0), np.float32)
+    wastes = np.zeros((len(options), WASTE_TERMS), np.float32)
+    if options.shape[1] == schema.TILE_FEATURES:
         tokens, values = tokens[:, :0], _signed_log(options)
     elif tensors is not None:
-        values, wastes = layout_physics(tensors, own[first], options)
-
-    def by_state(by_row: AnyArray) -> AnyArray:
-        spread = np.zeros((len(columns), by_row.shape[1]), by_row.dtype)
-        spread[present] = by_row[places]
-        return spread
-
-    own_signs = np.stack([sign[rows] for sign in signs], axis=1, dtype=np.float32)
-    by_row: list[AnyArray] = [tokens, values, wastes, own_signs]
-    return OptionFeatures._make([*map(by_state, by_row), examples.astype(np.int32)])
+        values, wastes = layout_physics(tensors, table.columns, options)
+    return [np.pad(array, [(0, 1), (0, 0)]) for array in (tokens, values, wastes)]
 
 
 def _sizes(graph: Graph, nodes: AnyArray, tensors: Tensors) -> AnyArray:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpugraphs.data.arrays import AnyArray, starts_of
+from tpugraphs.data.arrays import AnyArray, expand, starts_of
+from tpugraphs.data.configs import option_table
 from tpugraphs.inputs.features import NodeFeatures, OptionFeatures, option_features
 from tpugraphs.inputs.search import Signs
 from tpugraphs.inputs.states import States
@@ -25,6 +26,8 @@ class Messages(NamedTuple):
     senders: AnyArray  # [messages]: 2 * the neighbour's earlier state + the link's direction
     receivers: AnyArray  # [messages]
     weights: AnyArray  # [messages]
+    # For scoring, each state's first few messages are taken out of those lists: see `pad_to_score`.
+    firsts: tuple[tuple[AnyArray, AnyArray], ...] = ()  # Each: senders and weights, both [states].
 
 
 class Plan(NamedTuple):
@@ -38,15 +41,18 @@ def build_plan(states: States, signs: Signs) -> Plan:
     """`signs` has the context's values for each row of the configs' option table."""
     layers, examples = [], []
     for scopes, counts in zip(states.scopes, states.counts, strict=True):
-        nodes, entries = _expand(states.starts[scopes], counts)
+        nodes, entries = expand(states.starts[scopes], counts)
         shares = states.sizes[entries] / len(states.configs)
         layers.append(Layer(nodes.astype(np.int32), shares.astype(np.float32)))
         examples.append(states.examples[entries])
 
     columns = states.graph.columns[layers[0].nodes]
+    table, present = option_table(states.configs), np.flatnonzero(columns >= 0)
+    rows, own = np.full(len(columns), -1), columns[present]
+    rows[present] = table.starts[own] + states.configs.choices[examples[0][present], own]
     return Plan(
         states.graph.features,
-        option_features(states.configs, columns, examples[0], signs, states.graph.tensors),
+        option_features(table, rows, examples[0], signs, states.graph.tensors),
         tuple(layers),
         tuple(
             _messages(states, earlier, layers[earlier + 1].nodes, examples[earlier + 1])
@@ -71,7 +77,7 @@ def join_plans(plans: Sequence[Plan]) -> Plan:
         layers.append([Layer(layer.nodes + nodes, layer.shares) for layer in plan.layers])
         messages.append(
             [
-                Messages(m.parents + before, m.senders + 2 * before, m.receivers + own, m.weights)
+                (m.parents + before, m.senders + 2 * before, m.receivers + own, m.weights)
                 for m, before, own in zip(plan.messages, states[:-1], states[1:], strict=True)
             ]
         )
@@ -82,7 +88,7 @@ def join_plans(plans: Sequence[Plan]) -> Plan:
         NodeFeatures(*_stack([plan.nodes for plan in plans])),
         OptionFeatures(*_stack(options)),
         tuple(Layer(*_stack(group)) for group in zip(*layers, strict=True)),
-        tuple(Messages(*_stack(group)) for group in zip(*messages, strict=True)),
+        tuple(Messages._make([*_stack(group), ()]) for group in zip(*messages, strict=True)),
     )
 
 
@@ -99,7 +105,7 @@ def _messages(states: States, earlier: int, nodes: AnyArray, examples: AnyArray)
         return firsts[node] + states.numbers.take(rows[node] + config)
 
     links = states.graph.links
-    receivers, link = _expand(links.starts[nodes], np.diff(links.starts)[nodes])
+    receivers, link = expand(links.starts[nodes], np.diff(links.starts)[nodes])
     senders = earlier_state(links.neighbours[link], examples[receivers])
     return Messages(
         parents=earlier_state(nodes, examples).astype(np.int32),
@@ -107,9 +113,3 @@ def _messages(states: States, earlier: int, nodes: AnyArray, examples: AnyArray)
         receivers=receivers.astype(np.int32),
         weights=links.weights[link],
     )
-
-
-def _expand(starts: AnyArray, counts: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """All items of the ranges `starts[i] : starts[i] + counts[i]`: for each, `i` and the item."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) + (starts - starts_of(counts)[:-1])[owners]

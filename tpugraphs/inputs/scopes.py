@@ -21,6 +21,14 @@ class Scopes(NamedTuple):
     columns: AnyArray  # [single scopes]
     rounds: list[AnyArray]  # Each [unions, 2]: pairs of scopes from earlier rounds.
     of_nodes: AnyArray  # [layers + 1, nodes]
+    masks: list[int]  # For each scope, a bit for each of `columns`.
+
+    def members(self, scope: int) -> list[int]:
+        mask, places = self.masks[scope], []
+        while mask:
+            places.append(mask.bit_length() - 1)
+            mask ^= 1 << places[-1]
+        return self.columns[places].tolist()
 
 
 def find_scopes(columns: AnyArray, starts: AnyArray, neighbours: AnyArray, layers: int) -> Scopes:
@@ -40,38 +48,40 @@ def find_scopes(columns: AnyArray, starts: AnyArray, neighbours: AnyArray, layer
         of_nodes.append(grown)
 
     depths = np.array(unions.depths)
-    renumbered = np.argsort(np.argsort(depths, kind="stable"))
+    order = np.argsort(depths, kind="stable")
+    renumbered = np.argsort(order)
     pairs = renumbered[np.array(unions.pairs)]
     rounds = [pairs[depths == depth] for depth in range(1, depths.max() + 1)]
-    return Scopes(singles, rounds, renumbered[np.array(of_nodes)])
+    masks = [unions.masks[scope] for scope in order.tolist()]
+    return Scopes(singles, rounds, renumbered[np.array(of_nodes)], masks)
 
 
 class _Unions:
     """Numbers sets of columns, held as bit masks, so that each is made only once."""
 
     def __init__(self, columns: int) -> None:
-        self._masks = [0, *(1 << column for column in range(columns))]
-        self._numbers = {mask: number for number, mask in enumerate(self._masks)}
-        self.pairs = [(0, 0)] * len(self._masks)
-        self.depths = [0] * len(self._masks)
+        self.masks = [0, *(1 << column for column in range(columns))]
+        self._numbers = {mask: number for number, mask in enumerate(self.masks)}
+        self.pairs = [(0, 0)] * len(self.masks)
+        self.depths = [0] * len(self.masks)
 
     def of(self, scopes: set[int]) -> int:
         """Widest first, leaving out any scope that adds no column."""
         needed, covered = [], 0
-        for scope in sorted(scopes, key=lambda scope: (-self._masks[scope].bit_count(), scope)):
-            if self._masks[scope] & ~covered:
+        for scope in sorted(scopes, key=lambda scope: (-self.masks[scope].bit_count(), scope)):
+            if self.masks[scope] & ~covered:
                 needed.append(scope)
-                covered |= self._masks[scope]
+                covered |= self.masks[scope]
         return self._join(needed)
 
     def _join(self, scopes: list[int]) -> int:
-        mask = reduce(or_, (self._masks[scope] for scope in scopes))
+        mask = reduce(or_, (self.masks[scope] for scope in scopes))
         if mask not in self._numbers:
             # Halving keeps the rounds few when a hub sees thousands of columns.
             half = len(scopes) // 2
             left, right = self._join(scopes[:half]), self._join(scopes[half:])
-            self._numbers[mask] = len(self._masks)
-            self._masks.append(mask)
+            self._numbers[mask] = len(self.masks)
+            self.masks.append(mask)
             self.pairs.append((left, right))
             self.depths.append(1 + max(self.depths[left], self.depths[right]))
         return self._numbers[mask]

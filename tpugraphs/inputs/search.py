@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpugraphs.data.arrays import AnyArray, first_equal_rows
+from tpugraphs.data.arrays import AnyArray, first_equal_rows, numbered
 from tpugraphs.data.configs import Configs, option_table
 from tpugraphs.data.options import OptionTable
 
@@ -82,7 +82,7 @@ def _decisions(context: Configs) -> tuple[AnyArray, AnyArray, AnyArray]:
     with the value that stands for each option, or -1.
     """
     by_column = np.ascontiguousarray(context.choices.T)
-    distinct, alike = np.unique(first_equal_rows(by_column), return_inverse=True)
+    distinct, alike = numbered(first_equal_rows(by_column))
     renumbered = by_column[distinct]
     value_of = np.full((len(distinct), option_table(context).counts.max(initial=0)), -1)
     backwards = np.arange(len(context))[::-1]
@@ -92,5 +92,5 @@ def _decisions(context: Configs) -> tuple[AnyArray, AnyArray, AnyArray]:
         taken = np.argsort(firsts)[: np.count_nonzero(firsts < len(context))]
         values[taken] = np.arange(len(taken))
         choices[:] = values[choices]
-    kept, decision_of = np.unique(first_equal_rows(renumbered), return_inverse=True)
+    kept, decision_of = numbered(first_equal_rows(renumbered))
     return renumbered[kept], decision_of[alike], value_of[alike]

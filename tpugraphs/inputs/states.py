@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tpugraphs.data.arrays import AnyArray, starts_of
+from tpugraphs.data.arrays import AnyArray, first_equal_rows, numbered, starts_of
 from tpugraphs.data.configs import Configs, option_table
 from tpugraphs.inputs.prepared import PreparedGraph
 
@@ -21,7 +21,7 @@ _KEYS_AT_ONCE = 1 << 17  # Few enough to stay in the processor's cache.
 
 @dataclass(frozen=True, eq=False)
 class States:
-    """How each scope splits a list of configs.
+    """How each scope splits a list of configs. Scopes that split them alike may count as one.
 
     Attributes:
         scopes: `[layers + 1, nodes]`.
@@ -63,38 +63,66 @@ def dense_states(graph: PreparedGraph, configs: Configs, layers: int) -> States:
 def shared_states(graph: PreparedGraph, configs: Configs, layers: int) -> States:
     """As few states as tell apart what each node can see."""
     scopes = graph.scopes(layers)
-    total = 1 + len(scopes.columns) + sum(map(len, scopes.rounds))
-    numbers = np.zeros((total, len(configs)), np.min_scalar_type(len(configs)))
-    counts = np.ones(total, np.int64)
-    examples, sizes = [np.array([0])], [np.array([len(configs)])]
-    done = 1
-
-    def add(keys: AnyArray, spans: AnyArray) -> None:
-        nonlocal done
-        rows = slice(done, done + len(keys))
-        numbers[rows], counts[rows], new_examples, new_sizes = _number(keys, spans)
-        examples.append(new_examples)
-        sizes.append(new_sizes)
-        done = rows.stop
-
-    step = max(1, _KEYS_AT_ONCE // len(configs))
-    for first in range(0, len(scopes.columns), step):
-        columns = scopes.columns[first : first + step]
-        keys = configs.choices[:, columns].T.astype(np.int64, order="C")
-        add(keys, option_table(configs).counts[columns])
+    splits = _Splits(configs, 1 + len(scopes.columns) + sum(map(len, scopes.rounds)))
+    split_of = np.append(0, splits.by_columns(scopes.columns))
     for pairs in scopes.rounds:
-        for first in range(0, len(pairs), step):
-            left, right = pairs[first : first + step].T
-            add(numbers[left] * counts[right, None] + numbers[right], counts[left] * counts[right])
+        split_of = np.append(split_of, splits.by_pairs(split_of[pairs]))
     return States(
         graph,
         configs,
-        scopes.of_nodes,
-        numbers,
-        starts_of(counts),
-        np.concatenate(examples),
-        np.concatenate(sizes),
+        split_of[scopes.of_nodes],
+        splits.numbers[: splits.done],
+        starts_of(splits.counts[: splits.done]),
+        np.concatenate(splits.examples),
+        np.concatenate(splits.sizes),
     )
+
+
+class _Splits:
+    """The ways in which scopes split the configs. Split 0 keeps them all together.
+
+    The dataset's tuner changes hundreds of columns as one. Their scopes all get the same split.
+    """
+
+    def __init__(self, configs: Configs, most: int) -> None:
+        self._configs = configs
+        self._step = max(1, _KEYS_AT_ONCE // len(configs))
+        self.numbers = np.zeros((most, len(configs)), np.min_scalar_type(len(configs)))
+        self.counts = np.ones(most, np.int64)
+        self.examples, self.sizes = [np.array([0])], [np.array([len(configs)])]
+        self.done = 1
+
+    def by_columns(self, columns: AnyArray) -> AnyArray:
+        choices = self._configs.choices.T[columns]
+        varies = choices.min(axis=1) < choices.max(axis=1)
+        distinct, alike = numbered(first_equal_rows(choices[varies]))
+        splits, rows = np.zeros(len(columns), int), np.flatnonzero(varies)[distinct]
+        splits[varies] = self.done + alike
+        for first in range(0, len(rows), self._step):
+            own = rows[first : first + self._step]
+            self._add(
+                choices[own].astype(np.int64), option_table(self._configs).counts[columns[own]]
+            )
+        return splits
+
+    def by_pairs(self, pairs: AnyArray) -> AnyArray:
+        lower, splits = np.sort(pairs, axis=1).T
+        is_new = (lower > 0) & (lower < splits)
+        distinct, alike = np.unique(lower[is_new] << 32 | splits[is_new], return_inverse=True)
+        splits[is_new] = self.done + alike
+        numbers, counts = self.numbers, self.counts
+        for first in range(0, len(distinct), self._step):
+            left, right = np.divmod(distinct[first : first + self._step], 1 << 32)
+            keys = numbers[left] * counts[right, None] + numbers[right]
+            self._add(keys, counts[left] * counts[right])
+        return splits
+
+    def _add(self, keys: AnyArray, spans: AnyArray) -> None:
+        rows = slice(self.done, self.done + len(keys))
+        self.numbers[rows], self.counts[rows], examples, sizes = _number(keys, spans)
+        self.examples.append(examples)
+        self.sizes.append(sizes)
+        self.done = rows.stop
 
 
 def _number(keys: AnyArray, spans: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:

@@ -4,6 +4,7 @@ An `Architecture` is hashable, so all models of one shape share their compiled c
 every array has a first axis over the members, and their outputs and normalisers lie side by side.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -15,9 +16,9 @@ from jax import Array
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.inputs.features import Widths
-from tpugraphs.inputs.plan import Plan
+from tpugraphs.inputs.plan import Layer, Messages, Plan
 from tpugraphs.models.compilation import compiled
-from tpugraphs.models.network import Dropout, Network, Output
+from tpugraphs.models.network import Dropout, Embedded, Network, Output
 from tpugraphs.models.published import PaperGcn, PaperSage, TGraph
 from tpugraphs.models.settings import ModelSettings
 
@@ -49,17 +50,35 @@ class Architecture:
         dropout: Dropout | None = None,
     ) -> Output:
         """`normalisers` fixes the context of the first layers. The rest use the plan's configs."""
-        members = self.settings.members
-        if members == 1:
-            return self._network(weights)(plan, normalisers, dropout)
 
-        def one(own: Weights, known: tuple[Array, ...], member: Array) -> Output:
-            masks = dropout and dropout._replace(key=jax.random.fold_in(dropout.key, member))
-            return self._network(own)(plan, known, masks)
+        def one(network: Any, known: tuple[Array, ...], member: Array | None) -> Output:
+            if dropout is None or member is None:
+                return network(plan, known, dropout)
+            return network(
+                plan, known, dropout._replace(key=jax.random.fold_in(dropout.key, member))
+            )
 
-        known = tuple(array.reshape(len(array), members, -1) for array in normalisers)
-        stacked = jax.vmap(one, (0, 1, 0), 1)(weights, known, jnp.arange(members))
-        return jax.tree.map(lambda array: array.reshape(len(array), -1), stacked)
+        return self._each_member(one, weights, normalisers)
+
+    def embed(self, weights: Weights, plan: Plan) -> Embedded:
+        """The first half of `encode`. Our own family alone has the halves."""
+        return self._each_member(lambda network, *_: network.embed(plan), weights, ())
+
+    def propagate(
+        self,
+        weights: Weights,
+        embedded: Embedded,
+        layers: tuple[Layer, ...],
+        messages: tuple[Messages, ...],
+        normalisers: tuple[Array, ...],
+    ) -> Output:
+        def one(network: Network, given: Any, _: Array | None) -> Output:
+            (states, terms, sizes), known = given
+            return network.propagate(
+                Embedded(states, terms, sizes.ravel()), layers, messages, known
+            )
+
+        return self._each_member(one, weights, (embedded, normalisers))
 
     def scores(self, weights: Weights, sums: Array) -> Array:
         """Takes `[..., outputs]`, summed over the nodes, to `[members, ...]`."""
@@ -79,6 +98,18 @@ class Architecture:
     def head(self) -> frozenset[str]:
         """The weights that act after the sum over nodes."""
         return frozenset(name for name in self.trainable() if name.startswith("pooled_head."))
+
+    def _each_member(
+        self, run: Callable[[Any, Any, Array | None], Any], weights: Weights, given: Any
+    ) -> Any:
+        """Calls `run(network, its part of given, member)`."""
+        members = self.settings.members
+        if members == 1:
+            return run(self._network(weights), given, None)
+        parts = jax.tree.map(lambda array: array.reshape(len(array), members, -1), given)
+        each = jax.vmap(lambda own, *rest: run(self._network(own), *rest), (0, 1, 0), 1)
+        stacked = each(weights, parts, jnp.arange(members))
+        return jax.tree.map(lambda array: array.reshape(len(array), -1), stacked)
 
     def _network(self, weights: Weights) -> Any:
         structure, state = nnx.split(_abstract_network(self))

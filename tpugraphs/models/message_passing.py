@@ -22,4 +22,6 @@ class MessagePassing(nnx.Module):
         by_direction = self.neighbours(inputs).reshape(2 * len(inputs), -1)
         sent = gather(by_direction, messages.senders) * messages.weights[:, None]
         heard = sum_into(sent, messages.receivers, len(messages.parents))
+        for senders, weights in messages.firsts:
+            heard += gather(by_direction, senders) * weights[:, None]
         return gather(residual + self.own(inputs), messages.parents) + heard

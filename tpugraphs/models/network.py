@@ -8,11 +8,11 @@ from flax import nnx
 from jax import Array
 
 from tpugraphs.inputs.features import Widths
-from tpugraphs.inputs.plan import Layer, Plan
+from tpugraphs.inputs.plan import Layer, Messages, Plan
 from tpugraphs.models.attention import CrossConfigAttention
 from tpugraphs.models.embeddings import Embedding, Standardiser
 from tpugraphs.models.message_passing import MessagePassing
-from tpugraphs.models.readout import NodeCosts, PooledHead
+from tpugraphs.models.readout import NodeCosts, PooledHead, cost_terms
 from tpugraphs.models.rows import gather
 from tpugraphs.models.settings import POOLED_WIDTH, ModelSettings
 
@@ -30,6 +30,14 @@ class Dropout(NamedTuple):
             return jax.random.bernoulli(key, 1 - self.rate, (width,))
 
         return jax.vmap(row)(self.node_ids) / (1 - self.rate)
+
+
+class Embedded(NamedTuple):
+    """The states of layer 0."""
+
+    states: Array  # [states, width]
+    terms: Array  # [states, terms], of the node's cost
+    sizes: Array  # [states]
 
 
 class Output(NamedTuple):
@@ -86,9 +94,26 @@ class Network(nnx.Module):
     def __call__(
         self, plan: Plan, normalisers: tuple[Array, ...], dropout: Dropout | None
     ) -> Output:
-        nodes, found = len(plan.nodes.opcodes), []
+        start, nodes = self.embed(plan), len(plan.nodes.opcodes)
+        return self.propagate(start, plan.layers, plan.messages, normalisers, nodes, dropout)
+
+    def embed(self, plan: Plan) -> Embedded:
+        sizes = gather(jnp.asarray(plan.nodes.sizes), plan.layers[0].nodes)
         states = self.embedding(plan, self.standardiser(jnp.asarray(plan.nodes.values)))
-        for depth, layer in enumerate(plan.layers):
+        return Embedded(states, cost_terms(plan.options, sizes), sizes)
+
+    def propagate(
+        self,
+        embedded: Embedded,
+        layers: tuple[Layer, ...],
+        messages: tuple[Messages, ...],
+        normalisers: tuple[Array, ...],
+        nodes: int = 0,
+        dropout: Dropout | None = None,
+    ) -> Output:
+        """The count of `nodes` is needed only to find normalisers that are not given."""
+        (states, terms, sizes), found = embedded, []
+        for depth, layer in enumerate(layers):
             shown, normaliser = self.activations[depth](
                 states,
                 layer,
@@ -99,12 +124,12 @@ class Network(nnx.Module):
             if normaliser is not None:
                 found.append(normaliser)
             if depth < len(self.rounds):
-                states = self.rounds[depth](states, shown, plan.messages[depth])
+                states = self.rounds[depth](states, shown, messages[depth])
+                terms, sizes = (gather(rows, messages[depth].parents) for rows in (terms, sizes))
         hidden = nnx.gelu(self.head(shown))
-        values = self.costs(hidden, plan)[:, None]
+        values = self.costs(hidden, terms)[:, None]
         if self.embeddings is not None:
-            sizes = gather(jnp.asarray(plan.nodes.sizes), layer.nodes)[:, None]
-            values = jnp.hstack([values, self.embeddings(hidden) * sizes / POOLED_WIDTH])
+            values = jnp.hstack([values, self.embeddings(hidden) * sizes[:, None] / POOLED_WIDTH])
         return Output(values, tuple(found))
 
     def scores(self, centred: Array) -> Array:

@@ -4,13 +4,27 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tpugraphs.inputs.plan import Plan
-from tpugraphs.models.rows import gather
+from tpugraphs.inputs.features import OptionFeatures
 from tpugraphs.models.settings import POOLED_WIDTH
 
 _LARGEST_GATE = 8.0
 # What each term weighs before training, chosen by cross-validation on the five sample programs.
 _WASTED_FLOPS, _WASTED_BYTES, _RARITY, _COMPANY, _SIZE, _DECISION = 60, 0.3, 2, -8, 0.03, 0.3
+
+
+def cost_terms(options: OptionFeatures, sizes: Array) -> Array:
+    flops, memory = options.wastes.T
+    rarity, company, weight = options.signs.T
+    return jnp.column_stack(
+        [
+            _WASTED_FLOPS * flops,
+            _WASTED_BYTES * memory,
+            _RARITY * jnp.maximum(rarity, 0) ** 2 * weight,
+            _COMPANY * company * weight,
+            _SIZE * sizes,
+            _DECISION * weight,
+        ]
+    )
 
 
 class NodeCosts(nnx.Module):
@@ -24,22 +38,8 @@ class NodeCosts(nnx.Module):
         zeros = nnx.initializers.zeros
         self.factors = nnx.Linear(width, 6, kernel_init=zeros, rngs=rngs)
 
-    def __call__(self, hidden: Array, plan: Plan) -> Array:
-        """Takes `[states, width]` to `[states]`."""
-        flops, memory = plan.options.wastes.T
-        rarity, company, weight = plan.options.signs.T
-        terms = jnp.column_stack(
-            [
-                _WASTED_FLOPS * flops,
-                _WASTED_BYTES * memory,
-                _RARITY * jnp.maximum(rarity, 0) ** 2 * weight,
-                _COMPANY * company * weight,
-                _SIZE * gather(jnp.asarray(plan.nodes.sizes), plan.layers[0].nodes),
-                _DECISION * weight,
-            ]
-        )
-        for messages in plan.messages:
-            terms = gather(terms, messages.parents)
+    def __call__(self, hidden: Array, terms: Array) -> Array:
+        """Takes `[states, width]` and `[states, terms]` to `[states]`."""
         gates = self.factors(hidden)
         # Every factor is positive but the last, which is free to learn what no term foresees.
         factors = jnp.exp(_LARGEST_GATE * jnp.tanh(gates[:, :-1] / _LARGEST_GATE))

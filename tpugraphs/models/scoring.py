@@ -73,7 +73,10 @@ class Scoring:
             self.encoder.in_context(segment, distinct, signs, normalisers)
             for segment, normalisers in zip(self.segments, context.normalisers, strict=True)
         )
-        return (self._scores(sums, context.mean_sum) - context.mean_score)[inverse]
+        return self.from_sums(sums, context)[inverse]
+
+    def from_sums(self, sums: Sums, context: Context) -> Scores:
+        return self._scores(sums, context.mean_sum) - context.mean_score
 
     def shares(self, pair: Configs, context: Context) -> tuple[AnyArray, Scores]:
         """Nodes, and what each adds to the first config's score less the second's.
@@ -90,7 +93,7 @@ class Scoring:
             ]
         )
         architecture, sums = self.encoder.architecture, terms.sum(axis=0)
-        start, end = sums - context.mean_sum * architecture.settings.is_centred
+        start, end = sums - context.mean_sum * architecture.settings.is_ours
         path = np.linspace(start, end, 256, dtype=np.float32)
         slope = np.array(_slope(architecture, self.encoder.weights, path), float)
         first, second = self._scores(sums, context.mean_sum)
@@ -101,7 +104,7 @@ class Scoring:
 
     def _scores(self, sums: Sums, mean: AnyArray) -> Scores:
         architecture, weights = self.encoder.architecture, self.encoder.weights
-        if architecture.settings.is_centred:
+        if architecture.settings.is_ours:
             sums = sums - mean
             if architecture.settings.readout == "sum":
                 return sums.mean(axis=1)

@@ -35,8 +35,8 @@ class ModelSettings(Settings):
         return self.attention * counts.get(self.family, 0)
 
     @property
-    def is_centred(self) -> bool:
-        """Whether the head reads the sum over nodes less the context's mean, as segments need."""
+    def is_ours(self) -> bool:
+        """Only our own family centres sums on the context, takes segments and keeps states."""
         return self.family == "tpugraphs"
 
     @property

@@ -54,7 +54,7 @@ class Objective:
         architecture, stale = self.architecture, jnp.asarray(batch.stale)
         dropout = Dropout(self.dropout, key, jnp.asarray(batch.node_ids)) if self.dropout else None
         values = architecture.encode(weights, batch.plan, dropout=dropout).values
-        if architecture.settings.is_centred:
+        if architecture.settings.is_ours:
             # Node by node: in float32, the sum would bury the differences between configs.
             last = batch.plan.layers[-1]
             means = sum_into(values * last.shares[:, None], last.nodes, len(batch.slots))

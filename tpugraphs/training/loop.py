@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import DivergenceError
@@ -18,7 +17,7 @@ from tpugraphs.training.interrupts import Interrupts
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.prefetch import prefetched
 from tpugraphs.training.recipe import Recipe
-from tpugraphs.training.starting import Anchor, anchor_for, describe, untrained
+from tpugraphs.training.starting import describe, untrained
 from tpugraphs.training.survey import Surveyed
 from tpugraphs.training.trainer import Trainer
 from tpugraphs.training.validation import validate
@@ -48,31 +47,21 @@ def fit(
     if state is None:
         weights = (init or untrained(description, examples, seed))._weights
         state = RunState(0, weights, trainer.optimiser.start(weights), Kept(weights, 0), None)
-    model_of = partial(_model, description, anchor_for(init, recipe, records))
-    loop = _Loop(model_of, recipe, trainer, for_validation, log, state)
+    loop = _Loop(description, recipe, trainer, for_validation, log, state)
     return loop.run(checkpoints, progress)
-
-
-def _model(description: Description, anchor: Anchor | None, kept: Kept) -> CostModel:
-    provenance = description.provenance | {"step": kept.step}
-    weights = own_copy(kept.weights)
-    return CostModel(
-        description.model_copy(update={"provenance": provenance}),
-        anchor.pulled(weights) if anchor else weights,
-    )
 
 
 class _Loop:
     def __init__(
         self,
-        model_of: Callable[[Kept], CostModel],
+        description: Description,
         recipe: Recipe,
         trainer: Trainer,
         held_out: Examples,
         log: MetricsLog,
         state: RunState,
     ) -> None:
-        self._model, self._recipe, self._trainer = model_of, recipe, trainer
+        self._description, self._recipe, self._trainer = description, recipe, trainer
         self._held_out, self._log = held_out, log
         weights, moments = trainer.devices.replicate((state.weights, state.moments))
         self._state = replace(state, weights=weights, moments=moments)
@@ -140,6 +129,11 @@ class _Loop:
         if figures and (self._state.best is None or error <= self._state.best.error):
             self._state.best = candidate._replace(error=error)
         return figures
+
+    def _model(self, kept: Kept) -> CostModel:
+        provenance = self._description.provenance | {"step": kept.step}
+        description = self._description.model_copy(update={"provenance": provenance})
+        return CostModel(description, own_copy(kept.weights))
 
     def _divergence(self) -> DivergenceError:
         state = self._state

@@ -29,7 +29,7 @@ def segmentation_for(recipe: Recipe, earlier: Segmentation | None = None) -> Seg
     A model that is trained further then also goes on cutting the graphs that it cut `earlier`.
     """
     settings, layers = recipe.segments, recipe.model.layers
-    if settings.when == "never" or not recipe.model.is_centred:
+    if settings.when == "never" or not recipe.model.is_ours:
         return None
     above = settings.nodes
     if settings.when == "auto":

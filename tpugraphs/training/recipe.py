@@ -23,7 +23,6 @@ class TrainingSettings(Settings):
     warmup: float = Field(ge=0, lt=1)
     cosine: bool
     weight_decay: float = Field(ge=0)
-    init_measurements: int = Field(ge=0)
     clip_norm: float = Field(gt=0)
     memory_mib: float = Field(gt=0)
     records_mib: float = Field(ge=0)

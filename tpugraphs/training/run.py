@@ -47,7 +47,7 @@ def train(
         records: records, files or folders, all layout or all tile. Of a folder that holds
             splits, `valid/` is validated on and `test/` is left alone.
         recipe: a named recipe or a TOML file. By default, the one named after the records' kind,
-            or "adapt" for `init` with up to 1,024 measured configs in all.
+            or "adapt" for `init` with up to 1,024 measured configs in all, at 1.5 steps for each.
         seed: fixes the initial weights, the sampling and the dropout.
         steps: short for `overrides={"training.steps": steps}`.
         overrides: recipe keys to change, such as `{"model.width": 128}`.
@@ -83,8 +83,12 @@ def train(
         for_validation = evaluation_split(of_kind(as_lazy(valid), training[0].kind))
     held_out = check(for_validation, "validate on", required=valid is not None)
 
-    if init and recipe is None and sum(record.measured for record in training) <= _FEW_MEASUREMENTS:
-        recipe = "adapt"
+    measured = sum(record.measured for record in training)
+    if init and recipe is None and measured <= _FEW_MEASUREMENTS:
+        recipe, overrides = (
+            "adapt",
+            {"training.steps": adapting_steps(measured), **(overrides or {})},
+        )
     settings = settled(recipe_for(training[0], recipe, overrides, steps), training, init)
     for record in [training[0], *held_out[:1]]:
         _require_kind(record, settings.kind, "the recipe" if init is None else "the init model")
@@ -102,6 +106,11 @@ def train(
         raise
     folder.save(model, finished=True)
     return model
+
+
+def adapting_steps(measured: int) -> int:
+    """A long run on a few measurements would overwrite what the model knew."""
+    return min(measured * 3 // 2, 300)
 
 
 def recipe_for(

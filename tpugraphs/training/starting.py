@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from tpugraphs.cost_model import CostModel
 from tpugraphs.errors import InputError
 from tpugraphs.inputs.features import value_moments, value_statistics
-from tpugraphs.models.architecture import Weights
 from tpugraphs.models.description import Description
 from tpugraphs.segment.cutting import cut
 from tpugraphs.training import processes
@@ -39,7 +37,7 @@ def settled(recipe: Recipe, records: Sequence[Surveyed], init: CostModel | None)
             'segments.head_tuning needs a model whose readout is "pooled": summed costs have no '
             "head to tune. Set model.readout=pooled, or segments.head_tuning=0."
         )
-    if recipe.segments.when == "always" and not recipe.model.is_centred:
+    if recipe.segments.when == "always" and not recipe.model.is_ours:
         raise InputError(
             f'the model family "{recipe.model.family}" runs on whole graphs only. '
             "Set segments.when=auto."
@@ -83,31 +81,6 @@ def describe(
         segmentation=segmentation_for(recipe, init._description.segmentation if init else None),
         provenance=provenance,
     )
-
-
-class Anchor(NamedTuple):
-    """The model that a run continues from, and its share in the result.
-
-    A few measurements can be fitted in many ways. Going only part of the way keeps what it knew.
-    """
-
-    weights: Weights
-    share: float
-
-    def pulled(self, trained: Weights) -> Weights:
-        pairs = jax.device_get({name: (self.weights[name], trained[name]) for name in trained})
-        return jax.device_put(
-            {n: new + self.share * (old - new) for n, (old, new) in pairs.items()}
-        )
-
-
-def anchor_for(
-    init: CostModel | None, recipe: Recipe, records: Sequence[Surveyed]
-) -> Anchor | None:
-    worth = recipe.training.init_measurements
-    if init is None or worth == 0:
-        return None
-    return Anchor(init._weights, worth / (worth + sum(record.measured for record in records)))
 
 
 def untrained(description: Description, examples: Examples, seed: int) -> CostModel:

@@ -2,7 +2,7 @@
 
 There are three tiers. Mutation and crossover breed many candidates from the fastest configs so far.
 The analytic estimate keeps the more promising half, for as long as the measurements bear it out.
-The learned model, adapted to every measurement, picks from those.
+The learned model, adapted to every measurement, picks from those. Part of each round explores.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,12 +61,13 @@ class Evolution:
         picked = self.start.choices[: len(self.tried) == 0].astype(int)
         size = min(ROUND, prod(self._table.counts.tolist()) - len(self.tried))
         score = self._learned()
+        # Many layouts compile to the same code. On such a plateau, more of the same is no use.
+        is_stuck = self._fastest_places(1).max(initial=0) < len(self.tried) - 2 * ROUND
         while len(picked) < size:
-            # The last of a round ignores the model, which could otherwise never be proved wrong.
-            if score is None or len(picked) == ROUND - 1:
-                child = self._explore(picked)
-            else:
+            if score and len(picked) < (1 if is_stuck else ROUND - 1):
                 child = self._evolve(score, picked)
+            else:  # The last of a round ignores the model, or it could never be proved wrong.
+                child = self._explore(score if len(picked) < ROUND - 1 else None, picked)
             picked = np.concatenate([picked, child])
         return self.configs(picked)
 
@@ -98,7 +99,7 @@ class Evolution:
         overrides = {
             "model.search_signs": False,
             "training.graphs_per_step": jax.device_count(),
-            "training.init_measurements": 0,
+            "training.sign_dropout": 0.0,
             "training.learning_rate": 1e-2,
         }
         return train(
@@ -119,19 +120,26 @@ class Evolution:
             crossed = np.where(self._rng.random(mates[0].shape) < 0.5, mates[0], mates[1])
             children = self._untried([parents, self._mutated(crossed, 1.5)], picked)
             if len(children) == 0:
-                return self._explore(picked)
+                return self._explore(None, picked)
             if shortlists:
                 children = self._lowest(children, self._waste, -(-len(children) // 2))
             parents = self._lowest(children, score, _PARENTS)
         return parents[:1]
 
-    def _explore(self, picked: AnyArray) -> AnyArray:
-        """A mutation of the fastest config, of any reach."""
+    def _explore(self, score: _Score | None, picked: AnyArray) -> AnyArray:
+        """Of some mutations of the fastest config, of any reach, that with the newest options."""
         best, columns = self._fastest(1), len(self._table.counts)
-        while True:
-            child = self._untried([self._mutated(best, columns ** self._rng.random())], picked)
-            if len(child):
-                return child
+        count = _CHILDREN if score else 2
+        children = picked[:0]
+        while len(children) == 0:
+            reach = columns ** self._rng.random((count, 1))
+            children = self._untried([self._mutated(best.repeat(count, axis=0), reach)], picked)
+        if score:
+            children = self._lowest(children, score, -(-len(children) // 2))
+        starts = self._table.starts[:-1]
+        rows = np.concatenate([self.tried, picked]) + starts
+        uses = np.bincount(rows.ravel(), minlength=len(self._table.rows))
+        return children[[(1 / (1 + uses[children + starts])).sum(axis=1).argmax()]]
 
     def _trusts_analytic(self) -> bool:
         if len(self.tried) == 0:
@@ -141,12 +149,15 @@ class Evolution:
     def _fastest(self, count: int) -> AnyArray:
         if len(self.tried) == 0:
             return self.start.choices.astype(int)
-        return self.tried[np.argsort(self.costs, kind="stable")[:count]]
+        return self.tried[self._fastest_places(count)]
+
+    def _fastest_places(self, count: int) -> AnyArray:
+        return np.argsort(self.costs, kind="stable")[:count]
 
     def _lowest(self, choices: AnyArray, score: _Score, count: int) -> AnyArray:
         return choices[np.argsort(score(self.configs(choices)), kind="stable")[:count]]
 
-    def _mutated(self, choices: AnyArray, changes: float) -> AnyArray:
+    def _mutated(self, choices: AnyArray, changes: float | AnyArray) -> AnyArray:
         changed = self._rng.random(choices.shape) < changes / choices.shape[1]
         return np.where(changed, self._uniform(len(choices), self._rng), choices)
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-tfgnn test-tpu lint pretrained
+.PHONY: install demo test test-tfgnn test-tpu speed lint pretrained
 
 install: .venv/installed
 
@@ -28,6 +28,15 @@ test-tfgnn: .venv-tfgnn/installed
 
 test-tpu: .venv-tpu/installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu .venv-tpu/bin/python -m pytest tests/tpu/test_estimates.py
+
+# The peer of benchmarks/speed/ shares no code or packages with us.
+.venv-peer/installed:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet --no-compile torch==2.13.0 torch_geometric
+	touch $@
+
+speed: install .venv-peer/installed
+	$(BIN)/python -m benchmarks.speed.compare "$(TPUGRAPHS_DATA)" runs/speed
 
 lint: install
 	$(BIN)/ruff check .

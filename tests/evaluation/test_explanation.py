@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import tpugraphs as tg
@@ -55,8 +54,7 @@ def test_it_names_the_node_that_changed_with_its_layouts_and_padding(tmp_path):
         )
         assert first["name"].startswith("dot_general")
         assert (first.layout, first.against_layout) == ("{1,0} {1,0} {1,0}", "{0,1} {1,0} {1,0}")
-        sizes = np.array([8 * 128, 8 * 256, 256 * 128])
-        assert (first.padding, first.against_padding) == (1, sizes @ [16, 1, 1] / sizes.sum())
+        assert (first.padding, first.against_padding) == ((1, 1, 1), (16, 1, 1))
         assert first.difference < 0
         assert graph.node_config_ids[1] not in set(table.node)
 

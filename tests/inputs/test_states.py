@@ -41,6 +41,14 @@ def test_states_of_generated_graphs_are_exact(seed, settings):
     assert_states_are_exact(record, settings)
 
 
+def test_tied_and_constant_columns_are_split_once():
+    record = generated.layout_record(0, configurable=20, configs=300)
+    decisions = np.random.default_rng(0).integers(3, size=(300, 3)) * [1, 1, 0]
+    configs = tg.Configs.from_choices(record.configs.options, decisions[:, np.arange(20) % 3] % 2)
+    assert_states_are_exact(tg.Record("tied", record.graph, configs), WHOLE)
+    assert len(shared_states(cut(record.graph, WHOLE, None).whole, configs, 0).numbers) == 3
+
+
 def test_states_of_a_hub_are_exact():
     arrays = generated.layout_arrays(0, nodes=120, configurable=100, configs=256)
     spokes = np.stack([np.zeros(120, int), np.arange(120)], axis=1)  # With a self-loop.

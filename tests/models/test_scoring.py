@@ -54,6 +54,12 @@ def test_other_settings_match_a_plain_dense_network(settings):
     assert_matches_reference(generated.layout_record(2), **settings)
 
 
+def test_a_hub_matches_a_plain_dense_network():
+    spokes = np.stack([np.zeros(39, int), np.arange(1, 40)], axis=1)
+    arrays = generated.layout_arrays(0, configurable=30) | {"edge_index": spokes}
+    assert_matches_reference(tg.Record.from_arrays(**arrays))
+
+
 def test_shared_states_equal_the_dense_plan(record):
     assert_same_scores(scores_of(record), scores_of(record, find_states=dense_states))
 

@@ -1,5 +1,6 @@
 """`tpugraphs explain`."""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ from typer import Argument, Option
 
 import tpugraphs as tg
 from tpugraphs.cli import options
-from tpugraphs.cli.output import figure, print_json, print_table, printable
+from tpugraphs.cli.output import print_json, print_table, printable
 from tpugraphs.errors import InputError, concerning, first_few
 
 _ROWS_SHOWN = 10
@@ -71,6 +72,13 @@ def _one_record(path: Path, name: str | None) -> "tg.Record":
     return records[matches[0]]
 
 
+def _choice(layout: str | None, paddings: tuple[float | None, ...] | None) -> str:
+    tensors = zip_longest((layout or "-").split(), paddings or ())
+    return " ".join(
+        f"{axes}{f'x{ratio:.3g}' if ratio and ratio > 1 else ''}" for axes, ratio in tensors
+    )
+
+
 def _print(result: dict[str, Any], kind: str) -> None:
     config, against = result["config"], result["against"]
     print(
@@ -80,11 +88,7 @@ def _print(result: dict[str, Any], kind: str) -> None:
 
     def cells(row: dict[str, Any]) -> list[str]:
         label = f"{row['node']} {row['name'] or ''}".strip()
-        choices = [
-            (row[f"{side}layout"] or "-")
-            + f" {figure(row[f'{side}padding'], '.2f')}x" * bool(row[f"{side}padding"])
-            for side in ("", "against_")
-        ]
+        choices = [_choice(row[f"{x}layout"], row[f"{x}padding"]) for x in ("", "against_")]
         return [label, row["opcode"], row["shape"], *choices, f"{row['difference']:+.4f}"]
 
     others = result["others"]
@@ -98,4 +102,4 @@ def _print(result: dict[str, Any], kind: str) -> None:
     if kind == "tile":
         print("\nEach config shows its kernel, output and input bounds.")
     else:
-        print("\nEach config shows the minor axes of the output and operands, then their padding.")
+        print("\nIn braces, the minor axes of the output and operands. x2 is padding to double.")

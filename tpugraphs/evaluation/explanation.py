@@ -27,8 +27,8 @@ def explain(
 
     - `layout`, `against_layout`: the minor axes of the output, input and kernel; or a kernel's
       tile sizes. Missing for a node that is not configurable, whose cost follows its neighbours'.
-    - `padding`, `against_padding`: the size of the tensors so laid out in 8 x 128 tiles, over
-      their true size.
+    - `padding`, `against_padding`: for each of those tensors, its size in 8 x 128 tiles over its
+      true size, to two decimals. None where the compiler chooses.
     """
     scoring, configs = model._scoring(graph), configs_for(graph, configs)
     for index in (config, against):
@@ -57,9 +57,10 @@ def _layouts(graph: Graph, pair: Configs) -> pd.DataFrame:
     tensors, layouts, paddings = find_tensors(graph, EXTRAS), [], []
     for rows in np.asarray(pair, int):
         placed = place(tensors, np.arange(len(rows)), rows)
-        sizes = tensors.sizes * placed.chosen
-        with np.errstate(invalid="ignore"):  # Unknown where the compiler chooses all three.
-            paddings.append((sizes * placed.padding).sum(axis=1) / sizes.sum(axis=1))
+        ratios = np.where(placed.chosen, placed.padding.round(2), None)  # type: ignore[call-overload]
+        paddings.append(
+            [tuple(own[nodes >= 0]) for own, nodes in zip(ratios, tensors.nodes, strict=True)]
+        )
         layouts.append(list(map(_layout_text, rows.reshape(tensors.shapes.shape), tensors.nodes)))
     names = ["layout", "against_layout", "padding", "against_padding"]
     return pd.DataFrame(dict(zip(names, [*layouts, *paddings], strict=True)), graph.node_config_ids)

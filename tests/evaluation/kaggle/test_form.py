@@ -26,6 +26,7 @@ def read(tmp_path, content):
         CLEAN.upper(),
         CLEAN.lower(),
         CLEAN.rstrip(),
+        CLEAN.replace("ab", "ab\0"),
         "\n" + CLEAN.replace("\n", "\n\n,\n"),
         CLEAN.replace(",", " , ").replace(";", "; "),
         CLEAN.replace("\n", ",,\n"),

@@ -76,7 +76,7 @@ def _text(path: Path) -> str:
         raise InputError(f"cannot be read ({error.strerror}).") from error
     if content.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise InputError("is an archive or a workbook. Unpack it, or save it as CSV.")
-    return decode_text(content)
+    return decode_text(content).replace("\0", "")
 
 
 def _cells(text: str) -> Iterator[tuple[int, str, str]]:

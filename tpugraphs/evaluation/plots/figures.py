@@ -39,10 +39,15 @@ def labels(ids: Sequence[str]) -> list[str]:
     return [label(str(name).rpartition(":")[2] if len(collections) == 1 else name) for name in ids]
 
 
-def add_legend(figure: Figure, handles: Sequence[Any], columns: int = 3) -> None:
+def add_legend(figure: Figure, handles: Sequence[Any], columns: int = 3, **style: Any) -> None:
     names = [handle.get_label() for handle in handles]
     legend = figure.legend(
-        handles, [""] * len(names), loc="outside lower center", ncols=columns, frameon=False
+        handles,
+        [""] * len(names),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        **style,
     )
     # Set afterwards, since Matplotlib hides a name that begins with an underscore.
     for text, name in zip(legend.get_texts(), names, strict=True):

@@ -23,6 +23,7 @@ def plot_learning(folder: StrPath) -> Figure:
         axes.plot([line["step"] for line in lines], [line[key] for line in lines], marker=marker)
         axes.set(xlabel="step", ylabel=_CURVES[key])
         axes.set_xlim(left=0)
+        axes.locator_params("x", integer=True)
         axes.grid(alpha=0.25)
     figure.suptitle(f"Training of {label(folder.absolute().name)}", parse_math=False)
     return figure

@@ -38,7 +38,7 @@ def plot_ranks(rankings: Rankings) -> Figure:
     ):
         axes, count = figure.add_subplot(rows, columns, place), len(scores)
         shown = np.random.default_rng(0).permutation(count)[:_MOST_DOTS]
-        size, alpha = (20, 0.8) if count < 200 else (4, 0.35)
+        size, alpha = (20, 0.8) if count < 200 else (5, 0.6 if count < 1500 else 0.35)
         axes.plot([1, count], [1, count], color="0.6", linewidth=1)
         axes.scatter(rankdata(targets)[shown], rankdata(scores)[shown], size, alpha=alpha, lw=0)
         tau = metrics.kendall_tau(scores, targets)

@@ -1,12 +1,14 @@
 """How a graph falls into segments."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from tpugraphs.data.graph import Graph
 from tpugraphs.errors import InputError
-from tpugraphs.evaluation.plots.figures import add_legend, label, new_figure
+from tpugraphs.evaluation.plots.figures import add_legend, labels, new_figure
 from tpugraphs.inputs.pruning import prune
 from tpugraphs.inputs.settings import Partitioner
 from tpugraphs.segment.partition import partition as partition_nodes
@@ -41,15 +43,19 @@ def plot_segments(
     members, links = figure.subplots(1, 2, width_ratios=[4, 3])
 
     chosen = np.isin(kept, [] if graph.node_config_ids is None else graph.node_config_ids)
-    style = {"marker": "|", "linestyle": "", "markersize": min(max(150 / count, 1), 14)}
-    groups = [(~chosen, "0.7", "other node"), (chosen, "C3", "configurable node")]
+    style: dict[str, Any] = {
+        "marker": "|",
+        "linestyle": "",
+        "markersize": min(max(90 / count, 1), 12),
+    }
+    groups = [(~chosen, -0.2, "0.6", "other node"), (chosen, 0.2, "C3", "configurable node")]
     handles = [
-        members.plot(kept[mask], segments[mask], color=colour, label=text, **style)[0]
-        for mask, colour, text in groups
+        members.plot(kept[mask], segments[mask] + shift, color=colour, label=text, **style)[0]
+        for mask, shift, colour, text in groups
         if mask.any()
     ]
     members.set(xlabel="node, in program order", ylabel="segment", ylim=(-0.5, count - 0.5))
-    add_legend(figure, handles)
+    add_legend(figure, handles, markerscale=12 / style["markersize"])
 
     span = (-0.5, count - 0.5)
     cells = np.histogram2d(joined[:, 0], joined[:, 1], min(count, _MOST_CELLS), [span] * 2)[0]
@@ -61,7 +67,7 @@ def plot_segments(
         axes.locator_params(integer=True, min_n_ticks=1)
     cut = np.count_nonzero(joined[:, 0] != joined[:, 1]) / max(len(joined), 1)
     figure.suptitle(
-        f"{label(name)}: {len(kept):,} of {len(graph.node_feat):,} nodes kept, in {count:,} "
+        f"{labels([name])[0]}: {len(kept):,} of {len(graph.node_feat):,} nodes kept, in {count:,} "
         f"segment{'s' * (count > 1)}; {cut:.0%} of their edges cut",
         parse_math=False,
     )

@@ -1,0 +1,1 @@
+"""Our speed beside that of the Kaggle winner's architecture in PyTorch Geometric."""

@@ -1,0 +1,63 @@
+"""Our side of the comparison, with default threads and the default allocator."""
+
+import time
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import tpugraphs as tg
+from benchmarks.speed.worker import serve
+from tpugraphs.inputs.chunks import Planner
+from tpugraphs.inputs.states import dense_states
+from tpugraphs.training import trainer
+
+_load = cache(tg.load)
+
+
+@cache
+def _model(path: str, side: str, attention: bool) -> tg.CostModel:
+    """Speed does not depend on the weights, so a model that does not ship gets one step."""
+    record = _load(path)
+    made_up = record.with_measurements(record.configs[:4], np.arange(1, 5))
+    quick = {"steps": 1, "graphs_per_step": 1, "training.configs_per_graph": 4}
+    if side == "tgraph":
+        return tg.train(made_up, "tgraph", overrides=quick | {"attention": attention})
+    model = (
+        tg.train(made_up, overrides=quick) if record.kind == "tile" else tg.CostModel.pretrained()
+    )
+    return replace(model, _planner=Planner(dense_states)) if side == "dense" else model
+
+
+def score(path: str, rows: list[int], attention: bool, side: str) -> dict[str, Any]:
+    """The configs are new in each call, so that nothing worked out from them is reused."""
+    record, model = _load(path), _model(path, side, attention)
+    configs = tg.Configs.from_choices(record.configs.options, record.configs.choices[rows])
+    started = time.perf_counter()
+    assert np.isfinite(model.predict(record.graph, configs)).all()
+    return {"seconds": time.perf_counter() - started}
+
+
+def train(
+    paths: list[str], overrides: dict[str, Any], left_out: str, rows: list[int]
+) -> dict[str, Any]:
+    """Counts the pairs that were really ranked, since a list may be shortened to fit in memory."""
+    pairs, step = [], trainer.Trainer.step
+
+    def counting(self: Any, weights: Any, moments: Any, inputs: Any, number: int) -> Any:
+        pairs.append(sum(int(device.batch.where.sum()) for device in inputs))
+        return step(self, weights, moments, inputs, number)
+
+    trainer.Trainer.step = counting  # type: ignore[method-assign, assignment]
+    started = time.perf_counter()
+    model = tg.train(paths, overrides=overrides)
+    seconds, record = time.perf_counter() - started, _load(left_out)
+    trainer.Trainer.step = step  # type: ignore[method-assign]
+    scores = model.predict(record.graph, record.configs[rows])
+    # The last step only vouches for the weights.
+    return {"seconds": seconds, "pairs": sum(pairs[:-1]), "scores": scores.tolist()}
+
+
+if __name__ == "__main__":
+    serve(score=score, train=train)

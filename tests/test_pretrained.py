@@ -80,5 +80,11 @@ def test_a_few_measurements_adapt_a_model_to_a_new_rule():
         kendall_tau(m.predict(record.graph, record.configs[64:]), record.runtimes[64:])
         for m in (model, adapted)
     )
-    assert adapted._description.provenance["step"] == 100
+    assert adapted._description.provenance["step"] == 96
+    for given in [
+        {"steps": 2},
+        {"overrides": {"steps": 2}},
+        {"overrides": {"training": {"steps": 2}}},
+    ]:
+        assert tg.train(few, init=model, **given)._description.provenance["step"] == 2
     assert after > max(0.6, before + 0.2)

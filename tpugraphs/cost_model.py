@@ -132,11 +132,8 @@ def pretrained_names() -> list[str]:
     return sorted(path.parent.name for path in _PRETRAINED.glob("*/model.json"))
 
 
-def model_checksum(model: CostModel) -> str:
-    """Of all that its scores depend on."""
-    settings = model._description.model_dump_json(exclude={"provenance"}).encode()
-    weights = (np.asarray(model._weights[name]) for name in sorted(model._weights))
-    return checksum([np.frombuffer(settings, np.uint8), *weights])
+def weights_checksum(model: CostModel) -> str:
+    return checksum(np.asarray(array) for _, array in sorted(model._weights.items()))
 
 
 def require_same_kind(model: CostModel, graph: Graph) -> None:

@@ -45,6 +45,16 @@ def make_folder(folder: Path) -> None:
         raise InputError(f"{folder}: is not writable. Choose another destination.")
 
 
+def require_free(path: Path, *, overwrite: bool) -> None:
+    """Makes sure that a file can be written there, and that none would be lost unasked."""
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise InputError(
+            f"{path}: already exists. Name a new file, or replace one with --overwrite "
+            "(in Python, overwrite=True)."
+        )
+    make_folder(path.parent)
+
+
 def absolute(path: Path) -> Path:
     """Links are not followed: the user's own folder names count, not a download cache's."""
     return Path(os.path.normpath(path.absolute()))

@@ -1,1 +1,1 @@
-"""Our speed beside that of the Kaggle winner's architecture in PyTorch Geometric."""
+"""How fast scoring and training are, and why."""

@@ -9,6 +9,7 @@ import tensorflow_gnn as tfgnn
 
 import tpugraphs as tg
 from tests import generated
+from tests.manual import ROOT, run_examples
 from tpugraphs.data.conversion import record_arrays
 
 
@@ -109,3 +110,7 @@ def test_a_keras_model_takes_a_training_step(real, name):
     data = tf.data.Dataset.from_tensors((graph, targets))
     before, after = model.fit(data, epochs=2, verbose=0).history["loss"]
     assert after < before
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    assert run_examples(ROOT / "docs/data.md", tmp_path, monkeypatch, extra="tfgnn") > 0

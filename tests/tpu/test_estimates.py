@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tpugraphs as tg
+from tests.manual import ROOT, run_examples
 from tpugraphs.cli import main
 from tpugraphs.tuning.tpu.compiler import CompilationError, Compiler
 
@@ -72,3 +73,7 @@ def test_the_compiler_survives_a_bad_program_and_restarts_after_a_crash():
     process = compiler._process
     compiler.close()
     assert process.returncode is not None
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    assert run_examples(ROOT / "docs/tuning.md", tmp_path, monkeypatch, extra="tpu") > 0

@@ -8,6 +8,7 @@ from typer import Argument, Option
 import tpugraphs as tg
 from tpugraphs.cli import measuring, options
 from tpugraphs.cli.output import print_json, print_table, printable
+from tpugraphs.files import require_free
 
 _ROWS_SHOWN = 5
 
@@ -36,7 +37,6 @@ def tune(
     """Search for faster layouts of a JAX function. The same command resumes."""
     measuring.prepare_for(estimate)
     from tpugraphs.evaluation import report
-    from tpugraphs.tuning.choice import require_free
     from tpugraphs.tuning.targets import load_target, running_users_code, target_name
 
     name, start = target_name(target), options.model(model) if model else None

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder, read_versioned, write_versioned
+from tpugraphs.settings import changed
 from tpugraphs.training.recipe import Recipe
 from tpugraphs.training.survey import Surveyed
 
@@ -39,11 +40,9 @@ class FinishedRuns:
         path = folder / "crossval.json"
         if not path.exists():
             write_versioned(path, FORMAT_VERSION, {"settings": asked})
-        begun = _read(path, "settings", dict)
-        # A setting that did not exist when the folder was begun cannot have changed.
-        if changed := [key for key in asked if begun.get(key, asked[key]) != asked[key]]:
+        if keys := changed(_read(path, "settings", dict), asked):
             raise InputError(
-                f"{folder}: holds a cross-validation with different {', '.join(changed)}. "
+                f"{folder}: holds a cross-validation with different {', '.join(keys)}. "
                 "Repeat the original command to resume it, or choose another folder."
             )
 

@@ -9,7 +9,7 @@ from tpugraphs.inputs.features import feature_widths
 from tpugraphs.inputs.settings import InputSettings, Segmentation
 from tpugraphs.models.architecture import Architecture
 from tpugraphs.models.settings import MOST_MEMBERS, ModelSettings
-from tpugraphs.settings import Settings
+from tpugraphs.settings import Settings, flatten
 
 
 class Description(Settings):
@@ -45,7 +45,6 @@ def merged(members: Sequence[Description]) -> Description:
 
 
 def _settings(description: Description) -> dict[str, Any]:
-    sections = description.model_dump(include={"inputs", "model"})
-    flat = {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
+    flat = flatten(description.model_dump(include={"inputs", "model"}))
     del flat["model.members"]
     return flat | {"kind": description.kind, "segments": description.segmentation}

@@ -8,7 +8,7 @@ from tpugraphs.data.schema import Kind
 from tpugraphs.inputs.settings import InputSettings
 from tpugraphs.models.settings import ModelSettings
 from tpugraphs.segment.settings import SegmentSettings
-from tpugraphs.settings import Settings
+from tpugraphs.settings import Settings, flatten
 
 
 class TrainingSettings(Settings):
@@ -57,5 +57,4 @@ class Recipe(Settings):
     def outcome_settings(self) -> dict[str, Any]:
         """By `section.key`, every setting on which the resulting weights can depend."""
         free = {"training": {"records_mib", "checkpoint_every"}, "kind": True}
-        sections = self.model_dump(mode="json", exclude=free)  # type: ignore[arg-type]
-        return {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
+        return flatten(self.model_dump(mode="json", exclude=free))  # type: ignore[arg-type]

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
 from pydantic import ValidationError
 
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.files import StrPath, decode_text
+from tpugraphs.settings import flatten
 from tpugraphs.training.recipe import Recipe
 
 _LARGEST_FILE = 1 << 20
@@ -26,14 +26,14 @@ def read_recipe(
     """
     path = _find(recipe)
     with concerning(path):
-        given = _with_full_keys(_read_toml(path))
+        given = with_full_keys(_read_toml(path))
         kind = given.get("kind", default_kind)
         if kind not in get_args(Kind):
             raise InputError(f'kind must be "layout" or "tile", not {kind!r}.')
-        values = _flatten(_read_toml(_named_recipes()[kind])) | given
+        values = flatten(_read_toml(_named_recipes()[kind])) | given
         _validate(values)
-    values |= _with_full_keys(overrides)
-    return _validate(values if steps is None else values | _with_full_keys({"steps": steps}))
+    values |= with_full_keys(overrides)
+    return _validate(values if steps is None else values | with_full_keys({"steps": steps}))
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -95,16 +95,6 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"is not valid TOML: {error}.") from error
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value.item() if isinstance(value, np.generic) else value
-    return flat
-
-
 def _known_keys() -> list[str]:
     keys = []
     for name, field in Recipe.model_fields.items():
@@ -113,10 +103,10 @@ def _known_keys() -> list[str]:
     return keys
 
 
-def _with_full_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+def with_full_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens to `section.key`. The section may be left out where only one has the key."""
     known, full = _known_keys(), {}
-    for key, value in _flatten(values).items():
+    for key, value in flatten(values).items():
         matches = [name for name in known if key in (name, _leaf(name))]
         if len(matches) != 1:
             raise InputError(f"unknown setting {key!r}. {_suggestion(key, known)}")

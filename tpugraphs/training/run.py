@@ -14,7 +14,7 @@ from tpugraphs.training import processes
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.loop import fit
 from tpugraphs.training.recipe import Recipe
-from tpugraphs.training.recipe_files import read_recipe
+from tpugraphs.training.recipe_files import read_recipe, with_full_keys
 from tpugraphs.training.run_folder import RunFolder, request
 from tpugraphs.training.starting import settled
 from tpugraphs.training.survey import Surveyed, survey
@@ -85,10 +85,9 @@ def train(
 
     measured = sum(record.measured for record in training)
     if init and recipe is None and measured <= _FEW_MEASUREMENTS:
-        recipe, overrides = (
-            "adapt",
-            {"training.steps": adapting_steps(measured), **(overrides or {})},
-        )
+        recipe = "adapt"
+        if steps is None and "training.steps" not in with_full_keys(overrides or {}):
+            steps = adapting_steps(measured)
     settings = settled(recipe_for(training[0], recipe, overrides, steps), training, init)
     for record in [training[0], *held_out[:1]]:
         _require_kind(record, settings.kind, "the recipe" if init is None else "the init model")

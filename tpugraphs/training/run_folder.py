@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from tpugraphs.cost_model import CostModel
-from tpugraphs.data.checksums import checksum
+from tpugraphs.cost_model import CostModel, weights_checksum
 from tpugraphs.errors import InputError, first_few
 from tpugraphs.files import make_folder, read_versioned, write_versioned
 from tpugraphs.models.storage import require_unclaimed
+from tpugraphs.settings import changed
 from tpugraphs.training import processes
 from tpugraphs.training.checkpoints import Checkpoints
 from tpugraphs.training.recipe import Recipe
@@ -41,19 +40,19 @@ def request(
     """All on which a run's result depends, in a form that can be compared and named."""
     settings = {"the seed": seed, "the number of processes": jax.process_count()}
     return {
-        "settings": recipe.outcome_settings() | settings | {"the init model": init and _sum(init)},
+        "settings": recipe.outcome_settings()
+        | settings
+        | {"the init model": init and weights_checksum(init)},
         "training": [[record.id, record.checksum] for record in records],
         "validation": [[record.id, record.checksum] for record in held_out],
     }
 
 
 def differences(begun: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    """How two requests differ. A setting that did not exist before cannot have changed."""
-    before = begun["settings"]
+    before, now = begun["settings"], asked["settings"]
     found = [
-        f"{key} was {json.dumps(before[key])}, and is now {json.dumps(value)}"
-        for key, value in asked["settings"].items()
-        if before.get(key, value) != value
+        f"{key} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}"
+        for key in changed(before, now)
     ]
     for use in ("training", "validation"):
         old, new = dict(begun[use]), dict(asked[use])
@@ -88,9 +87,9 @@ class RunFolder:
             processes.together(self.checkpoints.discard)
             self._write({"asked": asked, "finished": False, "model": self._model_there()})
             return None
-        if changed := differences(self._begun["asked"], asked):
+        if changes := differences(self._begun["asked"], asked):
             raise InputError(
-                f"{self.path}: cannot be resumed, since {first_few(changed, 8)}. Repeat the "
+                f"{self.path}: cannot be resumed, since {first_few(changes, 8)}. Repeat the "
                 f"original command, or {_START_OVER}"
             )
         self._run = self._begun
@@ -136,7 +135,3 @@ class RunFolder:
         self._run = run
         if processes.is_first():
             write_versioned(self.path / _RUN, FORMAT_VERSION, run)
-
-
-def _sum(model: CostModel) -> str:
-    return checksum(np.asarray(array) for _, array in sorted(model._weights.items()))

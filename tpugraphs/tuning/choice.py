@@ -10,21 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 from tpugraphs import jax_internals
 from tpugraphs.data.configs import Configs
 from tpugraphs.errors import InputError, concerning, warn
-from tpugraphs.files import StrPath, make_folder, read_versioned, write_versioned
+from tpugraphs.files import StrPath, read_versioned, write_versioned
 from tpugraphs.tuning.space import LayoutSpace
 
 FORMAT_VERSION = 1
 _REMEDY = "Tune the function again."
 _LAYOUTS = TypeAdapter(dict[int, list[tuple[int, ...]]])
-
-
-def require_free(path: Path, *, overwrite: bool) -> None:
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise InputError(
-            f"{path}: already exists. Name a new file, or replace one with --overwrite "
-            "(in Python, overwrite=True)."
-        )
-    make_folder(path.parent)
 
 
 def write_choice(path: Path, space: LayoutSpace, config: Configs, found: Mapping[str, Any]) -> None:

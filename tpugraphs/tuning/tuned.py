@@ -10,8 +10,8 @@ import pandas as pd
 
 from tpugraphs.data.configs import Configs
 from tpugraphs.data.record import Record, is_estimated
-from tpugraphs.files import StrPath
-from tpugraphs.tuning.choice import require_free, write_choice
+from tpugraphs.files import StrPath, require_free
+from tpugraphs.tuning.choice import write_choice
 from tpugraphs.tuning.space import LayoutSpace
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tpugraphs.cost_model import CostModel, model_checksum
+from tpugraphs.cost_model import CostModel, weights_checksum
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.checksums import record_checksum
 from tpugraphs.data.ids import COLLECTIONS, collections_named, split_id
@@ -23,6 +23,7 @@ from tpugraphs.files import (
     StrPath,
     make_folder,
     read_versioned,
+    require_free,
     write_atomically,
     write_versioned,
 )
@@ -58,12 +59,7 @@ def submit(
     Returns:
         Each row's `id` and `collection`, and whether it was `filled` with a made-up order.
     """
-    out = Path(out).expanduser()
-    if out.is_dir() or (out.exists() and not overwrite):
-        raise InputError(
-            f"{out}: already exists. Name a new file, or replace one with --overwrite "
-            "(in Python, overwrite=True)."
-        )
+    require_free(out := Path(out).expanduser(), overwrite=overwrite)
     index = RecordIndex(only_split(as_lazy(data), "test"))
     given = {} if sample is None else _sample_orders(Path(sample).expanduser(), index)
     table = _rows(list(given) or index.ids, index)
@@ -140,12 +136,11 @@ class _FinishedRows:
     """A folder beside the output. A row is reused only for the same weights and the same record."""
 
     def __init__(self, out: Path) -> None:
-        make_folder(out.parent)
         self._folder = out.with_name(f".{out.name}.rows")
         make_folder(self._folder)
 
     def ranked(self, model: CostModel, record: Record, top_k: int | None) -> AnyArray:
-        path = self._folder / f"{model_checksum(model)}-{record_checksum(record)}.json"
+        path = self._folder / f"{weights_checksum(model)}-{record_checksum(record)}.json"
         with suppress(InputError, FileNotFoundError):
             return np.array(read_versioned(path, _RESUME_VERSION, {"order": list}, "")["order"])
         order = model.rank(record.graph, record.configs, top_k)

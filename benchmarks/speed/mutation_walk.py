@@ -1,6 +1,6 @@
 """A scorer that keeps its states, against one that does not, along a walk of single mutations.
 
-    python -m benchmarks.mutation_walk FILE.npz
+    python -m benchmarks.speed.mutation_walk FILE.npz
 
 Each config is the one before with another option at one node. Both scorers start empty, with their
 code compiled, and they take turns. Exits with 1 if a target is missed.

@@ -1,0 +1,79 @@
+"""Running the manual's examples as they are written, on generated files and with short budgets."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+import tpugraphs as tg
+from tests import generated
+from tpugraphs import cli
+from tpugraphs.training import run
+from tpugraphs.tuning import tuner
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need the network, a cluster or minutes. Other tests run them; here they are only parsed.
+_PARSED_ONLY = re.compile(r"^tpugraphs (download|demo)|--distributed|--coordinator-address")
+_EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
+
+
+def run_examples(page, folder, monkeypatch, extra=None):
+    """Runs the blocks that need no extra, or those that need this one, and counts them."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.syspath_prepend(folder)
+    _write_files(folder)
+    _shorten(monkeypatch)
+    names, count = {"tg": tg, "record": tg.load("resnet50.npz")}, 0
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+        file = re.match(r"# (\w+\.py)\n", code)
+        needs = next((name for name, sign in _EXTRAS.items() if sign in code), None)
+        if language not in ("python", "sh") or (needs != extra and not file):
+            continue
+        if file:
+            Path(file[1]).write_text(code)
+        if language == "python":
+            exec(compile(code, f"{page.name}: {code[:40]!r}", "exec"), names)
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                _run_line(line)
+        count += needs == extra
+    return count
+
+
+def _run_line(line):
+    words = shlex.split(line, comments=True)
+    if words[0] == "tpugraphs" and _PARSED_ONLY.search(line):
+        get_command(cli.app).commands[words[1]].make_context(words[1], words[2:])
+    elif words[0] == "tpugraphs":
+        with pytest.raises(SystemExit, match=r"^0$"):
+            cli.main(words[1:])
+    elif words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif words[:2] == ["python", "-m"]:
+        assert (ROOT / words[2].replace(".", "/")).with_suffix(".py").exists()
+    else:
+        assert words[0] in ("export", "pip", "jupyter"), f"nothing checks: {line}"
+
+
+def _write_files(folder):
+    os.environ["TPUGRAPHS_DATA"] = str(folder)
+    generated.save(folder / "resnet50.npz", generated.layout_arrays(0))
+    for seed, split in enumerate(["train", "train", "valid", "test"]):
+        generated.save(
+            folder / f"npz/layout/xla/default/{split}/{seed}.npz", generated.layout_arrays(seed)
+        )
+        generated.save(folder / f"npz/tile/xla/{split}/{seed}.npz", generated.tile_arrays(seed))
+
+
+def _shorten(monkeypatch):
+    settled, sample, budget = run.settled, tg.LayoutSpace.sample, tuner.Budget
+    monkeypatch.setattr(run, "settled", lambda *given: settled(*given).changed("training", steps=2))
+    monkeypatch.setattr(
+        tg.LayoutSpace, "sample", lambda self, n, seed=0: sample(self, min(n, 3), seed)
+    )
+    monkeypatch.setattr(tuner, "Budget", lambda *_: budget(2))

@@ -1,0 +1,36 @@
+import re
+
+import pytest
+from typer.main import get_command
+
+import tpugraphs as tg
+from tests.manual import PAGES, ROOT, run_examples
+from tpugraphs import cli
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    has_examples = bool(re.search(r"^```(python|sh)", page.read_text(), re.M))
+    assert (run_examples(page, tmp_path, monkeypatch) > 0) == has_examples
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+        ]
+
+
+def test_every_public_name_and_flag_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    commands = get_command(cli.app).commands
+    flags = [p.opts[0] for c in commands.values() for p in c.params if p.opts[0].startswith("--")]
+    words = [*tg.__all__, *(f"tpugraphs {name}" for name in commands), *flags]
+    assert [word for word in words if word not in manual.replace("--no-", "--")] == []
+    assert all(f"docs/{page.name}" in (ROOT / "README.md").read_text() for page in PAGES[1:])

@@ -61,7 +61,7 @@ def _run_line(line):
 
 
 def _write_files(folder):
-    os.environ["TPUGRAPHS_DATA"] = str(folder)
+    os.environ["TPUGRAPHS_DATA"] = str(folder / "npz")
     generated.save(folder / "resnet50.npz", generated.layout_arrays(0))
     for seed, split in enumerate(["train", "train", "valid", "test"]):
         generated.save(
@@ -72,7 +72,14 @@ def _write_files(folder):
 
 def _shorten(monkeypatch):
     settled, sample, budget = run.settled, tg.LayoutSpace.sample, tuner.Budget
-    monkeypatch.setattr(run, "settled", lambda *given: settled(*given).changed("training", steps=2))
+
+    def small(recipe, *others):
+        """In the sizes that other tests have compiled."""
+        lists = 1 if recipe.kind == "layout" else 2
+        recipe = recipe.changed("training", steps=2, configs_per_graph=32, graphs_per_step=lists)
+        return settled(recipe.changed("model", width=16), *others)
+
+    monkeypatch.setattr(run, "settled", small)
     monkeypatch.setattr(
         tg.LayoutSpace, "sample", lambda self, n, seed=0: sample(self, min(n, 3), seed)
     )

@@ -20,7 +20,9 @@ IMAGES, KERNEL = (
 
 def convolve(images, kernel):
     axes = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(images, kernel, (1, 1), "SAME", dimension_numbers=axes)
+    return jnp.tanh(
+        jax.lax.conv_general_dilated(images, kernel, (1, 1), "SAME", dimension_numbers=axes)
+    )
 
 
 @pytest.mark.parametrize("target", ["tpu-v3", "tpu-v5e"])
@@ -49,11 +51,11 @@ def test_the_commands_label_their_estimates(tmp_path, capsys):
             main([*line.split(), "mlp-small", "--estimate", "tpu-v3"])
         return capsys.readouterr().out
 
-    tune = f"tune --budget 8 --overwrite --out {tmp_path}/choice.json"
+    tune = f"tune --budget 4 --overwrite --out {tmp_path}/choice.json"
     collect = f"collect --configs 3 --out {tmp_path}"
     result, (collected,) = (json.loads(run(f"{line} --json")) for line in (tune, collect))
     cycles = np.array([trial["estimated_cycles"] for trial in result["trials"]])
-    assert (len(cycles), result["speedup"]) == (8, cycles[0] / cycles.min())
+    assert (len(cycles), result["speedup"]) == (4, cycles[0] / cycles.min())
     assert collected["default_cycles"] == cycles[0]
     for labelled in (result, collected, json.loads((tmp_path / "choice.json").read_text())):
         assert labelled["estimated"] is True

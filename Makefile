@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-tfgnn test-tpu speed lint pretrained
+.PHONY: install demo test test-tfgnn test-tpu test-install speed lint pretrained
 
 install: .venv/installed
 
@@ -20,7 +20,7 @@ test: install
 .PRECIOUS: .venv-%/installed
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --no-compile --editable ".[$*]" pytest
+	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]" pytest
 	touch $@
 
 test-tfgnn: .venv-tfgnn/installed
@@ -29,10 +29,13 @@ test-tfgnn: .venv-tfgnn/installed
 test-tpu: .venv-tpu/installed
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu .venv-tpu/bin/python -m pytest tests/tpu/test_estimates.py
 
+test-install:
+	.ci/check-install $(PYTHON)
+
 # The peer of benchmarks/speed/ shares no code or packages with us.
 .venv-peer/installed:
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --quiet --no-compile torch==2.13.0 torch_geometric
+	.venv-peer/bin/python -m pip install --quiet torch==2.13.0 torch_geometric
 	touch $@
 
 speed: install .venv-peer/installed

@@ -60,7 +60,7 @@ class Evolution:
         """A round of configs that were not tried yet. Fewer, or none, as the space runs out."""
         picked = self.start.choices[: len(self.tried) == 0].astype(int)
         size = min(ROUND, prod(self._table.counts.tolist()) - len(self.tried))
-        score = self._learned()
+        score = self._learned() if len(picked) < size else None
         # Many layouts compile to the same code. On such a plateau, more of the same is no use.
         is_stuck = self._fastest_places(1).max(initial=0) < len(self.tried) - 2 * ROUND
         while len(picked) < size:

@@ -102,10 +102,12 @@ class Budget:
 def rounds(search: Evolution, bench: Bench, budget: Budget, fresh: bool) -> Iterator[list[Trial]]:
     """Runs the search, and after each round gives all trials so far."""
     trials: list[Trial] = []
-    pace = 1e-9
-    room = max(budget.room(0, pace), 1)
-    while room > 0 and len(configs := search.propose()[:room]):
-        started = monotonic()
+    # Against a clock, the first trial comes alone, to learn the pace.
+    room = 1 if budget.seconds < math.inf else budget.room(0, 1)
+    while room > 0:
+        started, configs = monotonic(), search.propose()[:room]
+        if len(configs) == 0:
+            return
         trials += (tried := bench.measure(configs, fresh=fresh))
         if trials[0].failure:
             raise InputError(
@@ -114,8 +116,7 @@ def rounds(search: Evolution, bench: Bench, budget: Budget, fresh: bool) -> Iter
             )
         search.tell(configs, np.array([trial.cost for trial in tried]))
         yield trials
-        pace = max((monotonic() - started) / len(configs), 1e-9)
-        room = budget.room(len(trials), pace)
+        room = budget.room(len(trials), max((monotonic() - started) / len(configs), 1e-9))
 
 
 def _table(record: Record, trials: list[Trial], chosen: int) -> pd.DataFrame:

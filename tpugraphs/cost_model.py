@@ -100,7 +100,7 @@ class CostModel:
         return np.argsort(self.predict(graph, configs), kind="stable")[:top_k]
 
     def scorer(
-        self, graph: Graph, context: ConfigsLike, *, cache_mib: float = 32
+        self, graph: Graph, context: ConfigsLike, *, cache_mib: float = 8
     ) -> Callable[[ConfigsLike], Scores]:
         """A function `score(configs)` whose results compare across calls, for search loops.
 

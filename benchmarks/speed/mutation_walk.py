@@ -36,7 +36,7 @@ def main() -> None:
     record, model = tg.load(parser.parse_args().file), tg.CostModel.pretrained()
     configs = walk(record.configs[0], CONFIGS)
     batches = [configs[first : first + BATCH] for first in range(0, CONFIGS, BATCH)]
-    seconds: dict[int, list[float]] = {0: [], 32: []}
+    seconds: dict[int, list[float]] = {0: [], 8: []}
     scores = {}
     for _ in range(1 + REPEATS):
         for cache_mib, times in seconds.items():
@@ -47,7 +47,7 @@ def main() -> None:
     assert isinstance(score, Scorer)
     without, reusing = (statistics.median(times[1:]) for times in seconds.values())
     misses = sum(kept.computed for kept in score.kept) / sum(kept.asked for kept in score.kept)
-    error = np.abs(scores[32] - scores[0]).max() / scores[0].std()
+    error = np.abs(scores[8] - scores[0]).max() / scores[0].std()
     print(
         f"without reuse: {CONFIGS / without:,.0f} configs/s\n"
         f"with reuse: {CONFIGS / reusing:,.0f} configs/s, {without / reusing:.1f}x\n"

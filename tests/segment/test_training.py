@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tpugraphs as tg
-from benchmarks.commands import read_log
 from tests import generated
 from tests.generated import SMALL
+from tpugraphs.training.log import read_log
 
 
 def test_the_full_method_learns_a_rule_spread_over_segments(tmp_path):

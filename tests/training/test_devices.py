@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tpugraphs as tg
-from benchmarks.commands import read_log
 from tests import generated
 from tests.stepping import Outcome, assert_same_outcome, assert_same_weights
 from tests.training.gradients_of_a_step import outcome
@@ -21,6 +20,7 @@ from tests.training.launching import (
     wait_until,
     write_data,
 )
+from tpugraphs.training.log import read_log
 
 SCRIPT = ["-m", "tests.training.gradients_of_a_step"]
 

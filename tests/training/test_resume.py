@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import tpugraphs as tg
-from benchmarks.commands import read_log
 from tests import generated
 from tests.stepping import assert_same_weights
 from tests.training.launching import (
@@ -25,6 +24,7 @@ from tests.training.launching import (
     write_data,
 )
 from tpugraphs.training import run_folder
+from tpugraphs.training.log import read_log
 from tpugraphs.training.trainer import Trainer
 
 KILLS = 4 * int(os.environ.get("TPUGRAPHS_FUZZ_SCALE", "1"))

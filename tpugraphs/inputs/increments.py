@@ -2,7 +2,7 @@
 
 A state's key is the sum of its scope's choices, each times a random 64-bit number of that scope and
 column. With up to 256 options to a node, two states share a key with a chance of at most 2^-56. So
-among the million that a scorer keeps, at most one new state in 10^10 is mistaken for an old one.
+with a million states kept, at most one new state in 10^10 is mistaken for an old one.
 """
 
 from typing import NamedTuple

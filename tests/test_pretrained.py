@@ -80,7 +80,7 @@ def test_a_few_measurements_adapt_a_model_to_a_new_rule():
         kendall_tau(m.predict(record.graph, record.configs[64:]), record.runtimes[64:])
         for m in (model, adapted)
     )
-    assert adapted._description.provenance["step"] == 96
+    assert adapted._description.provenance["step"] == 94  # One of the 64 is a repeat.
     for given in [
         {"steps": 2},
         {"overrides": {"steps": 2}},

@@ -9,6 +9,7 @@ from jax import lax
 import tpugraphs as tg
 from tests import generated
 from tpugraphs.data.conversion import convert
+from tpugraphs.data.extras import EXTRAS
 from tpugraphs.data.hlo import messages
 from tpugraphs.data.opcodes import OPCODE_IDS
 from tpugraphs.jax_internals import serialised_module
@@ -167,7 +168,7 @@ def test_conversion_keeps_the_extras_and_the_id(tmp_path):
     (back,) = tg.load_all(tmp_path)  # The .pb twin is not counted again.
     assert (back.id, back.path) == ("layout:xla:random:m.1", path)
     np.testing.assert_equal(dict(back.graph.extras), dict(record.graph.extras))
-    assert len(tg.Record.from_arrays(**np.load(path)).graph.extras) == 5
+    assert set(tg.Record.from_arrays(**np.load(path)).graph.extras) == {*EXTRAS, "node_names"}
 
 
 def test_a_model_reads_only_the_extras_that_it_was_trained_with(layout_model, tmp_path):

@@ -4,12 +4,13 @@ It needs only the standard library, since the peer's environment imports it too.
 """
 
 import json
-import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from benchmarks.commands import resident_bytes
 
 Ask = Callable[..., dict[str, Any]]
 
@@ -18,7 +19,7 @@ def serve(**jobs: Callable[..., Mapping[str, Any]]) -> None:
     for line in sys.stdin:
         job, arguments = json.loads(line)
         result = jobs[job](**arguments)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        peak = resident_bytes("VmHWM") / 2**30  # getrusage would count the parent's peak too.
         print(json.dumps({**result, "gibibytes": peak}), flush=True)
 
 

@@ -3,8 +3,8 @@
     make speed    # sets up the peer's environment, then runs:
     python -m benchmarks.speed.compare DATA WORK_FOLDER
 
-Each side is a process of its own, and they take turns. The peer first tries thread and allocator
-settings, and keeps the best. The command resumes. Exits with 1 if a target is missed.
+Each side is a process of its own, and they take turns. The peer first tries chunk, allocator and
+thread settings, and keeps the best. The command resumes. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -68,8 +68,12 @@ def best_settings(path: Path) -> dict[str, str]:
         return least
 
     cores = len(os.sched_getaffinity(0))
-    best = min((own | {"OMP_NUM_THREADS": str(cores)} for own in allocators), key=seconds)
-    return min([best, best | {"OMP_NUM_THREADS": str(max(cores // 2, 1))}], key=seconds)
+    chunks = [{"PAIRS_AT_ONCE": str(1 << power)} for power in range(12, 17)]
+    threads = [{"OMP_NUM_THREADS": str(count)} for count in (cores, max(cores // 2, 1))]
+    best = chunks[2] | threads[0]
+    for choices in (allocators, chunks, threads):
+        best = min((best | choice for choice in choices), key=seconds)
+    return best
 
 
 def scoring(path: Path, settings: Mapping[str, str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ configs stay in bytes until they are needed, and inference records no gradients.
 has no layouts to embed, the config's log sizes are joined to every node.
 """
 
+import os
 import time
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch_geometric.nn import SAGEConv
 
 from benchmarks.speed.worker import serve
 
-WIDTH, LIST, CHUNK = 128, 64, 128
+WIDTH, LIST = 128, 64
 
 
 class Program(NamedTuple):
@@ -110,16 +111,18 @@ def prepared(path: str) -> Program:
 
 
 @torch.inference_mode()
-def predict(model: Winner, program: Program, rows: list[int]) -> Tensor:
+def predict(model: Winner, program: Program, rows: list[int], chunk: int) -> Tensor:
     model.eval()
-    return torch.cat([model(program, chunk) for chunk in torch.tensor(rows).split(CHUNK)])
+    return torch.cat([model(program, part) for part in torch.tensor(rows).split(chunk)])
 
 
 def score(path: str, rows: list[int], attention: bool) -> dict[str, Any]:
+    """`PAIRS_AT_ONCE` (node, config) pairs go into a chunk: a small one stays in the cache."""
     program = prepared(path)
+    chunk = max(int(os.environ["PAIRS_AT_ONCE"]) // len(program.values), 2)
     model = Winner(attention, tile=program.configurable is None)
     started = time.perf_counter()
-    assert predict(model, program, rows).isfinite().all()
+    assert predict(model, program, rows, chunk).isfinite().all()
     seconds = time.perf_counter() - started
     return {"seconds": seconds, "parameters": sum(p.numel() for p in model.parameters())}
 
@@ -152,7 +155,8 @@ def train(
         schedule.step()
         if step + 1 in checks:
             seconds = time.perf_counter() - started
-            checked.append((step + 1, seconds, predict(model, prepared(left_out), rows).tolist()))
+            found = predict(model, prepared(left_out), rows, LIST)
+            checked.append((step + 1, seconds, found.tolist()))
             started = time.perf_counter() - seconds
     return {"seconds": time.perf_counter() - started, "pairs": steps * LIST, "checks": checked}
 

@@ -4,6 +4,7 @@ It needs only the standard library, since the peer's environment imports it too.
 """
 
 import json
+import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,8 +15,11 @@ from benchmarks.commands import resident_bytes
 
 Ask = Callable[..., dict[str, Any]]
 
+MOST_BYTES = 8 << 30  # An allocator that never gives memory back could otherwise take the machine.
+
 
 def serve(**jobs: Callable[..., Mapping[str, Any]]) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     for line in sys.stdin:
         job, arguments = json.loads(line)
         result = jobs[job](**arguments)

@@ -201,12 +201,12 @@ def _rewrite(closed: Any, replace_site: Callable[[int, Any], list[Any]]) -> Any:
     numbers = count()
 
     def visit(value: Any) -> Any:
+        if isinstance(value, Jaxpr):  # First: later versions of JAX make the two classes one.
+            equations = [new for equation in value.eqns for new in visit_equation(equation)]
+            return value if _same(equations, value.eqns) else value.replace(eqns=equations)
         if isinstance(value, ClosedJaxpr):
             inner = visit(value.jaxpr)
             return value if inner is value.jaxpr else value.replace(jaxpr=inner)
-        if isinstance(value, Jaxpr):
-            equations = [new for equation in value.eqns for new in visit_equation(equation)]
-            return value if _same(equations, value.eqns) else value.replace(eqns=equations)
         if type(value) is tuple:
             items = tuple(map(visit, value))
             return value if _same(items, value) else items

@@ -32,6 +32,8 @@ def _use_persistent_cache() -> None:
     """JAX has one cache per process, so one that the user has set up is left as it is."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
+    if jax.process_count() > 1:  # On JAX 0.12, a cached step waits for its peers for ever.
+        return
     folder = cache_folder() / "compiled"
     with suppress(OSError):  # A read-only home folder only makes starting slower.
         folder.mkdir(parents=True, exist_ok=True)

@@ -35,6 +35,7 @@ def saved(tmp_path):
     return tmp_path / "new/choice.json"
 
 
+@pytest.mark.filterwarnings("ignore:.*choice-1.json was chosen with JAX")
 def test_a_saved_choice_applies_the_same_layouts_in_every_version(saved):
     saved.write_bytes(saved.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     for path in [saved, STORED / "choice-1.json"]:
@@ -60,6 +61,15 @@ def test_a_saved_choice_applies_the_same_layouts_in_every_version(saved):
 def test_a_changed_program_is_refused(saved, function, args):
     with pytest.raises(tg.InputError, match=r"choice\.json: was chosen for another program"):
         tg.load_tuned(saved, function, *args)
+
+
+def test_under_another_jax_only_the_shapes_are_compared(saved):
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"jax": "0.9", "program": "other"}))
+    with pytest.warns(UserWarning, match="chosen with JAX 0.9"):
+        assert layouts(tg.load_tuned(saved, block, X, W)) == layouts(tuned().fn)
+    for function, x in [(block, X[:4]), (block, X.astype("f2")), (lambda x, w: block(x, w) @ w, X)]:
+        with pytest.raises(tg.InputError, match="another program"):
+            tg.load_tuned(saved, function, x, W)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A function's chosen layouts, as a JSON file that outlives the search."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tpugraphs.files import StrPath, read_versioned, write_versioned
 from tpugraphs.tuning.space import LayoutSpace
 
 FORMAT_VERSION = 1
+_FIELDS = {"program": str, "outline": str, "jax": str, "estimated": bool, "layouts": dict}
 _REMEDY = "Tune the function again."
 _LAYOUTS = TypeAdapter(dict[int, list[tuple[int, ...]]])
 
@@ -22,8 +24,8 @@ def write_choice(path: Path, space: LayoutSpace, config: Configs, found: Mapping
     """Layouts go by site, which unlike a graph's node is the same on every platform."""
     layouts = {site: axes for site, axes in space._layouts(config).items() if any(axes)}
     program = jax_internals.structure_checksum(space._jaxpr)
-    fields = {"program": program, "jax": jax.__version__, **found, "layouts": layouts}
-    write_versioned(path, FORMAT_VERSION, fields)
+    identity = {"program": program, "outline": _outline(space), "jax": jax.__version__}
+    write_versioned(path, FORMAT_VERSION, {**identity, **found, "layouts": layouts})
 
 
 def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
@@ -34,22 +36,33 @@ def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Calla
     Raises:
         InputError: if the function's operations, or its arguments' shapes or types, have changed.
     """
-    path, kinds = Path(path).expanduser(), {"program": str, "jax": str, "estimated": bool}
+    path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give one that tuning saved.")
-    saved = read_versioned(path, FORMAT_VERSION, kinds | {"layouts": dict}, _REMEDY)
+    saved = read_versioned(path, FORMAT_VERSION, _FIELDS, _REMEDY)
     space = LayoutSpace(function, *args)
     with concerning(path):
         if saved["program"] != jax_internals.structure_checksum(space._jaxpr):
-            upgraded = f", or JAX {saved['jax']} traced it differently"
-            raise InputError(
-                "was chosen for another program: the function or its arguments' shapes or types "
-                f"have changed{upgraded * (saved['jax'] != jax.__version__)}. {_REMEDY}"
+            if saved["jax"] == jax.__version__ or saved["outline"] != _outline(space):
+                raise InputError(
+                    "was chosen for another program: the function or its arguments' shapes or "
+                    f"types have changed. {_REMEDY}"
+                )
+            warn(
+                f"{path} was chosen with JAX {saved['jax']}, so only the function's shapes could "
+                "be compared. Its layouts may no longer be the fastest."
             )
         layouts = _checked(saved["layouts"], space)
     if saved["estimated"]:
         warn(f"{path} was chosen by a compiler's estimates, and was neither measured nor checked.")
     return space._wrapped(space._constrained(layouts))
+
+
+def _outline(space: LayoutSpace) -> str:
+    """A checksum that outlasts a change in how JAX traces: of the arguments, results and sites."""
+    ends = [*space._jaxpr.in_avals, *space._jaxpr.out_avals]
+    shapes = [(end.shape, str(end.dtype)) for end in ends], jax_internals.tag_sites(space._jaxpr)[1]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
 def _checked(saved: object, space: LayoutSpace) -> dict[int, list[tuple[int, ...]]]:

@@ -13,8 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/tpugraphs demo
 
+# The tests' graphs take longer to compile than to run, so LLVM is told not to optimise.
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # TensorFlow and the TPU compiler are large, and each gets an environment of its own.
 .PRECIOUS: .venv-%/installed

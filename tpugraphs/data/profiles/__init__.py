@@ -1,0 +1,1 @@
+"""Measured times of programs and their kernels, from the files that profilers write."""

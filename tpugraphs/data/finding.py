@@ -75,10 +75,24 @@ def folder_of(file: Found) -> str:
     return absolute(file.path).parent.name.lower()
 
 
+def files_under(folder: Path) -> list[Path]:
+    return sorted(_walk(folder, set()))
+
+
+def dumped_modules(paths: Sequence[Path]) -> list[list[Path]]:
+    """Those of these files that `--xla_dump_to` wrote, by module. Each has several stages."""
+    stages = defaultdict(list)
+    for path in paths:
+        named = path.parent if path.name == "module.mlir" else path  # It has a folder to itself.
+        if (dumped := _DUMPED.fullmatch(named.name)) and path.suffix in (".txt", ".pb", ".mlir"):
+            stages[named.parent, dumped[1]].append(path)
+    return list(stages.values())
+
+
 def _search(folder: Path) -> list[Found]:
-    files, paths = [], sorted(_walk(folder, set()))
+    files, paths = [], files_under(folder)
     has_npz_tree = any((folder / name).is_dir() for name in ("npz", "NPZ"))
-    for path in sorted(filter(_is_readable, _one_per_dumped_module(paths))):
+    for path in sorted(filter(is_readable, _one_per_dumped_module(paths))):
         below = path.relative_to(folder).parts[:-1]
         collection = collection_at(path)
         # Beside a dataset's `npz/`, only what mirrors its collections belongs to it.
@@ -116,25 +130,21 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield child
 
 
-def _is_readable(path: Path) -> bool:
+def is_readable(path: Path) -> bool:
     suffix = path.suffix.lower()
     return suffix in _SUFFIXES or (suffix in PROGRAM_SUFFIXES and holds_program(path))
 
 
 def _one_per_dumped_module(paths: Sequence[Path]) -> list[Path]:
     """XLA dumps a module at several stages. Layouts are still open before the optimisations."""
-    others, stages = [], defaultdict(list)
-    for path in paths:
-        named = path.parent if path.name == "module.mlir" else path  # It has a folder to itself.
-        if (dumped := _DUMPED.fullmatch(named.name)) and path.suffix in (".txt", ".pb", ".mlir"):
-            stages[named.parent, dumped[1]].append(path)
-        else:
-            others.append(path)
-    for files in stages.values():
+    modules = dumped_modules(paths)
+    dumped = {path for files in modules for path in files}
+    others = [path for path in paths if path not in dumped]
+    for files in modules:
         files.sort(
             key=lambda path: (".before_optimizations." not in path.name, path.suffix == ".mlir")
         )
-        others += islice(filter(_is_readable, files), 1)
+        others += islice(filter(is_readable, files), 1)
     return others
 
 

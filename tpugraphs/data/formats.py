@@ -1,18 +1,22 @@
 """Choosing the reader for a file."""
 
+import gzip
 import zipfile
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tpugraphs.data import cache
 from tpugraphs.data.hlo.module import Module
 from tpugraphs.data.hlo.reading import Pending, modules_in, parsed_records, protobuf_records
-from tpugraphs.data.hlo.text import MLIR_BYTECODE, is_program_text
+from tpugraphs.data.hlo.text import MLIR_BYTECODE, is_program_text, parse_program
 from tpugraphs.data.npz import read_npz
 from tpugraphs.data.record import Record, record_id
 from tpugraphs.errors import InputError, warn
@@ -27,31 +31,61 @@ _LARGEST_PROGRAM = 2**31 - 1  # Protobuf's own limit.
 
 def records_in(path: Path) -> list[Pending]:
     """The file's records, each made when it is called."""
-    if not path.is_file():
-        raise InputError("is not a regular file. If it is a link, check what it points to.")
-    start, suffix = _start_of(path), path.suffix.lower()
-    if _is_packed(path, start):
-        raise InputError("is still packed, as a tar, zip or compressed file. Unpack it first.")
+    start = _checked_start(path)
     if start.startswith(b"PK"):
         return [partial(_npz_record, path)]
-    text = decode_text(start).lstrip()
-    if not start:
+    if path.suffix.lower() == ".npz":
+        raise InputError("is not an .npz archive. Give a layout or tile file of the dataset.")
+    content = _whole(path)
+    if (source := _program_source(content, path.suffix)) is not None:
+        return parsed_records(source, record_id(path))
+    return protobuf_records(content, record_id(path))
+
+
+def module_in(path: Path) -> Any:
+    """The one `HloModuleProto` of a file of HLO or StableHLO, which may be gzipped."""
+    if is_packed := path.suffix.lower() == ".gz":
+        with opened(path) as stream:
+            content = stream.read(_LARGEST_PROGRAM)
+    else:
+        _checked_start(path)
+        content = _whole(path)
+    suffix = Path(path.stem).suffix if is_packed else path.suffix
+    if (source := _program_source(content, suffix)) is not None:
+        return parse_program(source)
+    for module in modules_in(content):
+        return module
+    raise InputError(
+        "holds no readable HLO module: it is truncated, damaged or of another kind. Give HLO text, "
+        "an HloModuleProto or StableHLO."
+    )
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """A stream of the file's bytes, unpacked if it is gzipped."""
+    try:
+        is_packed = _start_of(path).startswith(_COMPRESSED[0])
+        with gzip.open(path) if is_packed else path.open("rb") as stream:
+            yield stream
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError("is truncated or damaged. Copy or download it again.") from error
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror}).") from error
+
+
+def require_data(path: Path) -> bytes:
+    """Refuses what failed downloads leave in a file's place. Returns its first bytes."""
+    if not path.is_file():
+        raise InputError("is not a regular file. If it is a link, check what it points to.")
+    if not (start := _start_of(path)):
         raise InputError("is empty. Download or copy it again.")
+    text = decode_text(start).lstrip()
     if text.startswith("version https://git-lfs"):
         raise InputError("is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if text.lower().startswith(("<!doctype", "<html", "<head", "<?xml")):
         raise InputError("is an HTML page, not the data. Download the raw file instead.")
-    if suffix == ".npz":
-        raise InputError("is not an .npz archive. Give a layout or tile file of the dataset.")
-    if path.stat().st_size > _LARGEST_PROGRAM:
-        raise InputError("is over 2 GiB, the limit for a protobuf or HLO file.")
-    if start.startswith(MLIR_BYTECODE):
-        return parsed_records(path.read_bytes(), record_id(path))
-    # A module's list of computations has the tag 0x1a, which no text holds.
-    is_text = suffix in (".hlo", *PROGRAM_SUFFIXES) or is_program_text(text)
-    if text.startswith(("HloModule", "module @")) or (is_text and "\x1a" not in text):
-        return parsed_records(decode_text(path.read_bytes()), record_id(path))
-    return protobuf_records(path.read_bytes(), record_id(path))
+    return start
 
 
 def holds_program(path: Path) -> bool:
@@ -60,6 +94,30 @@ def holds_program(path: Path) -> bool:
         start = _start_of(path) if path.is_file() else b""
         return start.startswith(MLIR_BYTECODE) or is_program_text(decode_text(start))
     return False
+
+
+def _checked_start(path: Path) -> bytes:
+    if _is_packed(path, start := require_data(path)):
+        raise InputError("is still packed, as a tar, zip or compressed file. Unpack it first.")
+    return start
+
+
+def _whole(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_PROGRAM:
+        raise InputError("is over 2 GiB, the limit for a protobuf or HLO file.")
+    return path.read_bytes()
+
+
+def _program_source(content: bytes, suffix: str) -> str | bytes | None:
+    """What XLA's parsers must read. None for a protobuf."""
+    if content.startswith(MLIR_BYTECODE):
+        return content
+    text = decode_text(content[:_TELLING_BYTES]).lstrip()
+    # A module's list of computations has the tag 0x1a, which no text holds.
+    is_text = suffix.lower() in (".hlo", *PROGRAM_SUFFIXES) or is_program_text(text)
+    if text.startswith(("HloModule", "module @")) or (is_text and "\x1a" not in text):
+        return decode_text(content)
+    return None
 
 
 def _is_packed(path: Path, start: bytes) -> bool:

@@ -5,7 +5,6 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +16,9 @@ from tpugraphs.data.loading import LazyRecords, ids_of
 from tpugraphs.data.record import COLLECTIONS, split_id
 from tpugraphs.errors import InputError, concerning, first_few
 from tpugraphs.files import decode_text
+from tpugraphs.spreadsheets import read_sheet
 
 TILE_PICKS = 5
-_LARGEST_FILE = 256 << 20  # The contest's own is 0.2 MiB.
-_LINES_BEFORE_HEADER = 20
 _INDICES = re.compile(r"(?:\s*+[0-9]{1,9}+(?:\.0)?+\s*+(?:;|$))++", re.ASCII)
 
 
@@ -56,8 +54,8 @@ def read_submission(path: Path) -> list[Row]:
     """Checks all that the file alone can show, and reports every faulty line at once."""
     rows: dict[str, Row] = {}
     faults = []
-    with concerning(path), _long_fields():
-        for line, name, indices in _cells(_text(path)):
+    with concerning(path):
+        for line, name, indices in _cells(path):
             try:
                 row = _row(line, name, indices)
                 if (first := rows.setdefault(row.id.lower(), row)) is not row:
@@ -78,53 +76,15 @@ def refuse(faults: Sequence[str]) -> None:
         )
 
 
-def _text(path: Path) -> str:
-    try:
-        if not path.is_file():
-            raise InputError("no such file. Check the path.")
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"is over {_LARGEST_FILE >> 20} MiB, the limit for a submission.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror}).") from error
-    if content.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise InputError("is an archive or a workbook. Unpack it, or save it as CSV.")
-    return decode_text(content).replace("\0", "")
-
-
-@contextmanager
-def _long_fields() -> Iterator[None]:
-    """The limit of `csv` is the whole process's, and shorter than a long layout order."""
-    limit = csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_FILE))
-    try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
-
-
-def _cells(text: str) -> Iterator[tuple[int, str, str]]:
+def _cells(path: Path) -> Iterator[tuple[int, str, str]]:
     """The line, ID and indices of each row that is not blank. Other columns are passed over."""
-    lines = io.StringIO(text).readlines()
-    start, delimiter, header = _header(lines)
-    ids, orders = header.index("id"), header.index("topconfigs")
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
+    columns, delimiter, rows = read_sheet(path, ("ID", "TopConfigs"), "a submission")
+    ids, orders = columns.index("id"), columns.index("topconfigs")
+    for line, cells in rows:
         # Unquoted, the indices spill into further cells. Only semicolons may part them.
-        indices = delimiter.join([cells[orders], *filter(None, cells[len(header) :])])
+        indices = delimiter.join([cells[orders], *filter(None, cells[len(columns) :])])
         if cells[ids] or indices:
-            yield start + reader.line_num, cells[ids], indices
-
-
-def _header(lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER], start=1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [re.sub(r"[\s_]", "", cell).lower() for cell in cells]
-            if names.count("id") == names.count("topconfigs") == 1:
-                return number, delimiter, names
-    begins = f"begins with {lines[0].strip()[:40]!r}" if lines else "is empty"
-    raise InputError(f"needs the header ID,TopConfigs, but {begins}.")
+            yield line, cells[ids], indices
 
 
 def _row(line: int, name: str, indices: str) -> Row:

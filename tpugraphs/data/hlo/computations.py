@@ -57,16 +57,14 @@ def read_computations(module: Any) -> dict[int, Computation]:
 def inlined_computations(module: Any) -> list[Computation]:
     """The entry and all that it runs, without calls. A module that has none stays as it is."""
     computations = read_computations(module)
-    nodes = [node for computation in computations.values() for node in computation.nodes]
-    if not any(map(_is_call, nodes)):
+    if not _has_calls(computations):
         return list(computations.values())
-    entry = _find(computations, module.entry_computation_id, module, "entry")
-    if (added := _inlined_size(entry) - len(nodes)) > schema.INLINED_NODES:
-        raise InputError(
-            f"inlining its calls would add {added:,} instructions, above the limit of "
-            f"{schema.INLINED_NODES:,}. Give a part of the program, or put its layers in a loop."
-        )
-    return list(_callees_first(_flattened(entry)))
+    return list(_callees_first(_checked_entry(module, computations, inline=True)))
+
+
+def entry_computation(module: Any, *, inline: bool) -> Computation:
+    computations = read_computations(module)
+    return _checked_entry(module, computations, inline=inline and _has_calls(computations))
 
 
 def damaged(owner: Any, fault: str) -> InputError:
@@ -77,6 +75,23 @@ def _find(known: dict[int, Any], wanted: int, owner: Any, role: str) -> Any:
     if wanted not in known:
         raise damaged(owner, f"has id {wanted} as its {role}, which does not exist")
     return known[wanted]
+
+
+def _has_calls(computations: dict[int, Computation]) -> bool:
+    return any(_is_call(node) for each in computations.values() for node in each.nodes)
+
+
+def _checked_entry(
+    module: Any, computations: dict[int, Computation], *, inline: bool
+) -> Computation:
+    entry = _find(computations, module.entry_computation_id, module, "entry")
+    added = _inlined_size(entry) - sum(len(each.nodes) for each in computations.values())
+    if added > schema.INLINED_NODES:
+        raise InputError(
+            f"inlining its calls would add {added:,} instructions, above the limit of "
+            f"{schema.INLINED_NODES:,}. Give a part of the program, or put its layers in a loop."
+        )
+    return _flattened(entry) if inline else entry
 
 
 def _is_call(node: Node) -> bool:
@@ -105,7 +120,7 @@ def _inlined_size(entry: Computation) -> int:
 def _flattened(computation: Computation) -> Computation:
     unused: list[Node] = []
     root = _copy(computation, None, unused)
-    return Computation(computation.name, _operands_first([*unused, root]), root)
+    return Computation(computation.name, operands_first([*unused, root]), root)
 
 
 def _copy(computation: Computation, call: Node | None, unused: list[Node]) -> Node:
@@ -117,7 +132,7 @@ def _copy(computation: Computation, call: Node | None, unused: list[Node]) -> No
     # Each copy of a function gets loops of its own, since each loop gets layouts of its own.
     flattened: Callable[[Computation], Computation] = cache(_flattened)
     read = {computation.root, *(other for node in computation.nodes for other in node.operands)}
-    for node in _operands_first(computation.nodes):
+    for node in operands_first(computation.nodes):
         own = node.instruction
         copy = Node(own, node.origin, [copies[operand] for operand in node.operands])
         if call and own.opcode == b"parameter":
@@ -145,7 +160,7 @@ def _element(nodes: Sequence[Node], index: int, owner: Any) -> Node:
     return nodes[index]
 
 
-def _operands_first(ends: Sequence[Node]) -> list[Node]:
+def operands_first(ends: Sequence[Node]) -> list[Node]:
     """These nodes and all that they read, in the depth-first order in which XLA lists them."""
     done: dict[Node, None] = {}
     entered: set[Node] = set()

@@ -74,6 +74,7 @@ _MESSAGES: dict[str, _Fields] = {
         "u32s": (6, ["uint32"]),
         "u64s": (7, ["uint64"]),
     },
+    "Reuse": {"operand": (2, "int64")},
     "Precision": {"operands": (1, ["int32"])},
     # XLA has four ways to say which devices take part in a collective.
     "Group": {"members": (1, ["int64"])},
@@ -118,6 +119,7 @@ _MESSAGES: dict[str, _Fields] = {
         "is_stable": (60, "bool"),
         "direction": (63, "bytes"),
         "frontend_attributes": (68, "bytes"),
+        "reused": (74, ["Reuse"]),
         "group_list": (87, "GroupList"),
         "iota_groups": (92, "IotaGroups"),
         "mesh_groups": (93, "MeshGroups"),
@@ -170,6 +172,24 @@ _MESSAGES: dict[str, _Fields] = {
         "configurable": (4, ["int64"]),
     },
     "TuningData": {"modules": (1, ["ModuleTuningData"])},
+    # The parts of a profiler's `XSpace`.
+    "XStat": {
+        "key": (1, "int64"),
+        "unsigned": (3, "uint64"),
+        "signed": (4, "int64"),
+        "string": (5, "bytes"),
+        "content": (6, "bytes"),
+        "reference": (7, "uint64"),
+    },
+    "XEvent": {
+        "key": (1, "int64"),
+        "offset_ps": (2, "int64"),
+        "duration_ps": (3, "int64"),
+        "stats": (4, ["XStat"]),
+    },
+    "XEvents": {"events": (4, ["XEvent"])},
+    "XMetadata": {"name": (2, "bytes"), "stats": (5, ["XStat"])},
+    "XMetadataEntry": {"key": (1, "int64"), "value": (2, "XMetadata")},
 }
 
 

@@ -1,0 +1,98 @@
+"""Programs with times beside them: an HLO module and a CSV, or the dataset's tile kernels."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tpugraphs.data.formats import module_in
+from tpugraphs.data.hlo import messages
+from tpugraphs.data.hlo.program import read_program
+from tpugraphs.data.profiles.profile import Profile, Timing, profile_of
+from tpugraphs.errors import InputError, concerning
+from tpugraphs.files import write_atomically
+from tpugraphs.spreadsheets import read_sheet
+
+TIMES_SUFFIX = ".times.csv"
+_MODULE_SUFFIXES = (".hlo.pb", ".hlo.pb.gz", ".hlo", ".hlo.txt", ".pb", ".txt")
+_HEADER = ("hlo_op", "runs_per_step", "median_us")
+_WHOLE = "(step)"
+
+
+def read_timed_module(times: Path) -> list[Profile]:
+    """`NAME.times.csv`, with the optimised module in `NAME.hlo.pb` or the like."""
+    columns, _, rows = read_sheet(times, _HEADER, "a table of times")
+    places = [columns.index(name.replace("_", "")) for name in _HEADER]
+    named: dict[str, Timing] = {}
+    device = None
+    for line, cells in rows:
+        name, runs, microseconds = (cells[place] for place in places)
+        if not (name or runs or microseconds):
+            continue
+        if (name := name.removeprefix("%")) in named:
+            raise InputError(f"line {line} repeats {name[:80]!r}. Give each op once.")
+        if any(cells[len(columns) :]):
+            raise InputError(f"line {line} has more cells than the header. Quote its numbers.")
+        named[name] = Timing(_number(runs, line), _number(microseconds, line) / 1e6)
+        device = device or ("device" in columns and cells[columns.index("device")]) or None
+    if not named:
+        raise InputError("has a header but no rows, so no device events.")
+    whole = named.pop(_WHOLE, None)
+    with concerning(path := _module_beside(times)):
+        program = read_program(module_in(path))
+    return [profile_of(program, named, device, whole.seconds if whole else None)]
+
+
+def write_timed_module(stem: Path, module: Any, profile: Profile) -> None:
+    """The times go last, so that they never stand without their module."""
+    write_atomically(stem.with_name(stem.name + _MODULE_SUFFIXES[0]), module.SerializeToString())
+    rows = [(kernel.op.name, *timing) for kernel, timing in profile.timings.items()]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_HEADER, "device"])
+    for name, runs, seconds in [(_WHOLE, 1, profile.seconds or 0), *rows]:
+        writer.writerow([name, f"{runs:g}", f"{seconds * 1e6:.3f}", profile.device])
+    write_atomically(stem.with_name(stem.name + TIMES_SUFFIX), text.getvalue().encode())
+
+
+def read_tile_kernels(content: bytes) -> list[Profile]:
+    """Each at the compiler's default tile size. The dataset was measured on TPU v3."""
+    several, one = (messages.parse(name, content) for name in ("TuningData", "ModuleTuningData"))
+    profiles = []
+    for data in [*(several.modules if several else ()), *([one] if one else ())]:
+        if data.module.computations and (seconds := _default_seconds(data.runs)):
+            program = read_program(data.module)
+            program.name = f"{program.name}_{data.fingerprint:x}"
+            named = {program.entry.root.name: Timing(1, seconds)}
+            profiles.append(profile_of(program, named, "tpu-v3", None))
+    if not profiles:
+        raise InputError(
+            "is no profile, and holds no timed tile kernel. Give an .xplane.pb, a trace.json.gz, "
+            f"one of XProf's tables, or a module's {TIMES_SUFFIX} file."
+        )
+    return profiles
+
+
+def _default_seconds(runs: Sequence[Any]) -> float:
+    timed = (run for run in runs if run.is_default and run.HasField("tile") and not run.failed)
+    return next((run.profile.compute_time_ns / 1e9 for run in timed), 0)
+
+
+def _module_beside(times: Path) -> Path:
+    stem = times.stem[: -len(".times")] if times.stem.lower().endswith(".times") else times.stem
+    for suffix in _MODULE_SUFFIXES:
+        if (path := times.with_name(stem + suffix)).is_file():
+            return path
+    raise InputError(f"has no module beside it. Save the optimised HLO as {stem}.hlo.pb or .hlo.")
+
+
+def _number(cell: str, line: int) -> float:
+    try:
+        value = float(cell if "." in cell else cell.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e15:
+        raise InputError(f"line {line} has {cell[:20]!r}, where a number from 0 up belongs.")
+    return value

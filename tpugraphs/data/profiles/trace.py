@@ -1,0 +1,77 @@
+"""The `trace.json.gz` files that `jax.profiler` writes for Perfetto, read as a stream."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from tpugraphs.data.formats import opened
+from tpugraphs.data.hlo.expressions import parse_expression
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.data.profiles import events
+from tpugraphs.data.profiles.profile import Profile
+from tpugraphs.errors import InputError
+
+_Thread = tuple[Any, Any]
+_LINES = ("XLA Modules", "XLA Ops")
+
+
+def read_trace(path: Path) -> list[Profile]:
+    """A trace has no HLO but the expressions that a TPU gives its ops."""
+    reader = _Reader()
+    try:
+        with opened(path) as stream:
+            for event in ijson.items(stream, "traceEvents.item", use_float=True):
+                reader.add(event)
+    except (ijson.JSONError, KeyError, TypeError, AttributeError) as error:
+        raise InputError("is truncated or damaged. Copy or record it again.") from error
+    return reader.profiles()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.processes: dict[Any, str] = {}
+        self.threads: dict[_Thread, str] = {}
+        self.spans: dict[_Thread, events.Spans] = defaultdict(events.Spans)
+        self.details: dict[str, tuple[Any, ...]] = {}
+        self.has_host_ops = False
+
+    def add(self, event: dict[str, Any]) -> None:
+        thread, details = (event.get("pid"), event.get("tid")), event.get("args") or {}
+        if event.get("ph") == "M" and event["name"] == "process_name":
+            self.processes[thread[0]] = str(details["name"])
+        elif event.get("ph") == "M" and event["name"] == "thread_name":
+            self.threads[thread] = str(details["name"])
+        elif event.get("ph") == "X":
+            self.has_host_ops |= "hlo_op" in details
+            if self.threads.get(thread, _LINES[0]) in _LINES:  # Threads may be named at the end.
+                name = str(details.get("long_name") or event["name"])
+                self.spans[thread].add(name, event["ts"] / 1e6, event.get("dur", 0) / 1e6)
+                if name not in self.details:
+                    wanted = ("model_flops", "bytes_accessed", "source")
+                    self.details[name] = tuple(map(details.get, wanted))
+
+    def profiles(self) -> list[Profile]:
+        devices = [
+            pid for pid, name in self.processes.items() if re.search(r"/device:TPU:\d+$", name)
+        ]
+        for pid in sorted(devices, key=lambda pid: (len(self.processes[pid]), self.processes[pid])):
+            lines = {name: self.spans[key] for key, name in self.threads.items() if key[0] == pid}
+            modules, ops = (lines.get(name, events.Spans()) for name in _LINES)
+            if len(ops):
+                return events.tpu_profiles(None, modules, ops, lambda _: None, self._op)
+        if self.has_host_ops:
+            raise InputError(
+                "is from a CPU or a GPU, whose traces hold no HLO. Give the .xplane.pb file that "
+                "was written beside it."
+            )
+        raise events.no_device_events()
+
+    def _op(self, expression: str) -> Op | None:
+        if op := parse_expression(expression):
+            flops, bytes_accessed, source = self.details[expression]
+            events.state_cost(op, flops, bytes_accessed)
+            op.source = str(source or "") or None
+        return op

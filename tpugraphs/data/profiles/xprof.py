@@ -1,0 +1,98 @@
+"""XProf's `hlo_stats` and `op_profile` tables, as JSON. Only the latter looks inside fusions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpugraphs.data.formats import opened
+from tpugraphs.data.hlo.expressions import body_of, parse_expression
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.data.profiles import events
+from tpugraphs.data.profiles.profile import Profile, Timing
+from tpugraphs.errors import InputError
+from tpugraphs.files import decode_text, parse_json
+
+_LARGEST_TABLE = 256 << 20
+
+
+class _Row(NamedTuple):
+    program: str
+    op: Op
+    occurrences: float
+    seconds: float  # Of each.
+
+
+def read_table(path: Path) -> list[Profile]:
+    with opened(path) as stream:
+        content = stream.read(_LARGEST_TABLE + 1)
+    if len(content) > _LARGEST_TABLE:
+        raise InputError(f"is over {_LARGEST_TABLE >> 20} MiB, the limit for a table.")
+    programs = defaultdict(list)
+    try:
+        table = parse_json(decode_text(content))
+        for row in _stats_rows(table) if "cols" in table else _tree_rows(table["byProgram"]):
+            if row.occurrences > 0 and 0 <= row.seconds < 1e6:
+                programs[row.program].append(row)
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            "is truncated or damaged, or is not XProf's hlo_stats or op_profile. Export it again."
+        ) from error
+    if not programs:
+        raise events.no_device_events()
+    return [_profile(name, rows) for name, rows in programs.items()]
+
+
+def _profile(name: str, rows: list[_Row]) -> Profile:
+    """A table does not count a program's runs, but the ops outside its loops ran once in each."""
+    runs = min(row.occurrences for row in rows)
+    timed = {row.op: Timing(row.occurrences / runs, row.seconds) for row in rows}
+    seconds = sum(timing.runs * timing.seconds for timing in timed.values())
+    return Profile(re.sub(r"\(\d+\)$", "", name), None, seconds, events.kernel_timings(timed))
+
+
+def _stats_rows(table: Any) -> Iterator[_Row]:
+    columns = [column["id"] for column in table["cols"]]
+    for row in table["rows"]:
+        cells = dict(zip(columns, (cell and cell.get("v") for cell in row["c"]), strict=True))
+        if op := parse_expression(cells["hlo_op_expression"] or ""):
+            seconds = cells["avg_self_time"] / 1e6
+            events.state_cost(op, round((cells.get("model_flop_rate") or 0) * 1e9 * seconds), 0)
+            line = re.search(r"[^<>\s'\"]+:\d+", cells.get("source_info") or "")
+            op.source = line[0] if line else None
+            yield _Row(f"program {cells['program_id']}", op, float(cells["occurrences"]), seconds)
+
+
+def _tree_rows(root: Any) -> Iterator[_Row]:
+    for program in root.get("children", ()):
+        for node in _timed_nodes(program):
+            if op := _op(node):
+                metrics = node["metrics"]
+                occurrences = float(metrics["occurrences"])
+                events.state_cost(op, round(metrics.get("rawFlops", 0) / occurrences), 0)
+                seconds = metrics["rawTime"] / occurrences / 1e12
+                yield _Row(program["name"], op, occurrences, seconds)
+
+
+def _timed_nodes(node: Any) -> Iterator[Any]:
+    """Ops lie below their categories, and perhaps below a heading for duplicates."""
+    for child in node.get("children", ()):
+        if not child.get("xla", {}).get("expression") or "duplicate" in child["name"]:
+            yield from _timed_nodes(child)
+        elif child["metrics"].get("occurrences"):
+            yield child
+
+
+def _op(node: Any) -> Op | None:
+    details = node.get("xla", {})
+    if op := parse_expression(details.get("expression", "")):
+        if (source := details.get("sourceInfo", {})).get("fileName"):
+            op.source = f"{source['fileName']}:{source.get('lineNumber', 0)}"
+        # A fusion that spans two cores runs kernels which have rows of their own.
+        if op.called and not op.called[0].name.startswith("megacore_fusion"):
+            inner = [*filter(None, map(_op, node.get("children", ())))]
+            op.called = [body_of(op.called[0].name, inner, op)]
+    return op

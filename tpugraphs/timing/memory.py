@@ -1,0 +1,121 @@
+"""The most memory that a schedule holds at once, from the lifetimes of its buffers."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from tpugraphs.data.hlo.kernels import FREE, Kernel, Schedule
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.timing import opcodes
+from tpugraphs.timing.devices import Device
+from tpugraphs.timing.simplify import changed_places
+from tpugraphs.timing.tiling import stored_bytes
+
+_IN_PLACE = {*opcodes.ELEMENTWISE, *opcodes.UPDATES, *FREE, "broadcast", "reduce", "all-reduce"}
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    size: float
+
+
+class Buffers:
+    """Which memory each op's arrays lie in. Tuples, views and unchanged loop state share theirs."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._of: dict[Op, tuple[Buffer, ...]] = {}
+        self.made: dict[Op, list[Buffer]] = {}
+
+    def __call__(self, op: Op) -> tuple[Buffer, ...]:
+        if (buffers := self._of.get(op)) is None:
+            # Not by recursion: a chain of views may be thousands long.
+            stack = [op]
+            while stack:
+                if missing := [each for each in _viewed(stack[-1]) if each not in self._of]:
+                    stack += missing
+                elif (top := stack.pop()) not in self._of:
+                    self._of[top] = self._find(top)
+            buffers = self._of[op]
+        return buffers
+
+    def read_by(self, kernel: Kernel) -> set[Buffer]:
+        return {buffer for op in kernel.reads for buffer in self(op)}
+
+    def made_by(self, kernel: Kernel) -> list[Buffer]:
+        for op in kernel.writes:
+            self(op)
+        return [buffer for op in kernel.writes for buffer in self.made.get(op, ())]
+
+    def _find(self, op: Op) -> tuple[Buffer, ...]:
+        if op.opcode == "get-tuple-element":
+            return self._of[op.operands[0]][op.offset : op.offset + len(op.shapes)]
+        given = tuple(buffer for operand in _viewed(op) for buffer in self._of[operand])
+        if op.opcode in FREE and op.operands:
+            return given
+        if op.opcode.endswith("-start"):  # Its operands must last until it is done.
+            return given
+        own = [Buffer(stored_bytes(shape, self._device) * (not shape.space)) for shape in op.shapes]
+        if op.opcode == "while" and len(given) == len(own):
+            for leaf in _unchanged_leaves(op):
+                own[leaf] = given[leaf]
+        self.made[op] = [buffer for buffer in own if buffer not in given] if given else own
+        return tuple(own)
+
+
+def peak_bytes(
+    schedule: Schedule, arguments: list[Op], donated: Collection[int], device: Device
+) -> int:
+    """Arguments, results and temporaries. A donated argument is freed after its last use."""
+    buffers = Buffers(device)
+    held = {buffer for op in arguments for buffer in buffers(op)}
+    freed = {b for op in arguments if op.proto.parameter_number in donated for b in buffers(op)}
+    constants = {op for kernel in schedule.walk() for op in kernel.reads if op.opcode == "constant"}
+    fixed = sum(buffer.size for buffer in held) + sum(op.bytes for op in constants if op.shape.dims)
+    return round(fixed + _growth(schedule, buffers, freed, is_inner=False))
+
+
+def _growth(
+    schedule: Schedule, buffers: Buffers, freeable: set[Buffer], *, is_inner: bool
+) -> float:
+    """Over what was held at its start. The results of a loop's body lie in the loop's own memory."""
+    reads = [buffers.read_by(kernel) for kernel in schedule.kernels]
+    uses = Counter(buffer for read in reads for buffer in read)
+    results = set(buffers(schedule.root))
+    level = peak = 0.0
+    for kernel, read in zip(schedule.kernels, reads, strict=True):
+        made = [each for each in buffers.made_by(kernel) if not (is_inner and each in results)]
+        freeable.update(made)
+        uses.subtract(read)
+        dying = [
+            b.size for b in (*read, *made) if not uses[b] and b in freeable and b not in results
+        ]
+        reused = 0.0
+        if _works_in_place(kernel):
+            inputs = (b.size for b in read if not uses[b] and b in freeable and b not in results)
+            reused = sum((Counter(inputs) & Counter(b.size for b in made)).elements())
+        inner = (_growth(each, buffers, set(), is_inner=True) for each in kernel.called)
+        level += sum(buffer.size for buffer in made)
+        peak = max(peak, level - reused + max(inner, default=0))
+        level -= sum(dying)
+    return peak
+
+
+def _works_in_place(kernel: Kernel) -> bool:
+    if kernel.op.opcode == "while" or opcodes.reused_operands(kernel.op):
+        return True
+    is_update = any(opcodes.origin(op).opcode in opcodes.UPDATES for op in kernel.outputs)
+    return is_update or (bool(kernel.body) and all(op.opcode in _IN_PLACE for op in kernel.body))
+
+
+def _viewed(op: Op) -> list[Op]:
+    is_view = op.opcode in FREE or op.opcode == "while" or op.opcode.endswith("-start")
+    return op.operands if is_view else []
+
+
+def _unchanged_leaves(loop: Op) -> Iterator[int]:
+    root = loop.called[0].root
+    changed = set(changed_places(root))
+    for place, op in enumerate(root.operands if root.opcode == "tuple" else ()):
+        if place not in changed:
+            yield from range(op.offset, op.offset + len(op.shapes))

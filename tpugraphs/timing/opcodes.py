@@ -1,0 +1,157 @@
+"""What each kind of op does to its elements, as far as its cost goes."""
+
+from math import prod
+
+from tpugraphs.data.hlo.details import trip_count
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.timing.devices import Device
+from tpugraphs.timing.tiling import minor_axes
+
+# For each element: simple vector operations, and those of the unit for exponentials and the like.
+_COSTS = {
+    "add subtract multiply maximum minimum negate abs compare select and or xor not": (1, 0),
+    "shift-left shift-right-logical shift-right-arithmetic floor ceil is-finite": (1, 0),
+    "real imag complex popcnt count-leading-zeros iota": (1, 0),
+    "convert bitcast-convert": (0.5, 0),
+    "clamp sign round-nearest-even round-nearest-afz reduce-precision stochastic-convert": (2, 0),
+    "exponential log tanh": (1, 1),
+    "divide rsqrt sqrt": (2, 1),
+    "logistic exponential-minus-one log-plus-one": (4, 2),
+    "erf": (12, 1),
+    "power cbrt sinh cosh": (12, 2),
+    "remainder mulhi map": (12, 1),
+    "sine cosine tan atan2 asin acos asinh acosh atanh": (40, 1),
+    "rng rng-bit-generator rng-get-and-update-state": (30, 0),
+}
+ELEMENTWISE = {opcode: cost for names, cost in _COSTS.items() for opcode in names.split()}
+UPDATES = {"dynamic-update-slice", "scatter"}
+MOVES = {"broadcast", "reshape", "transpose", "copy", "slice", "dynamic-slice", "pad", "reverse"}
+MOVES |= {"concatenate", "dynamic-update-slice", "send", "recv", "infeed", "outfeed"}
+# Their shapes say all that bears on their cost.
+PLAIN = {*ELEMENTWISE, "constant", "bitcast", "tuple", "reshape", "copy", "slice", "dynamic-slice"}
+
+# Of the steps of an all-gather that runs beside other work, these many hold that work up.
+FIRST_STEP, LAST_STEP = 1, 1 / 3
+
+# Custom calls that only tell the compiler something.
+MARKERS = {b"Sharding", b"SPMDFullToShardShape", b"SPMDShardToFullShape", b"LayoutConstraint"}
+MARKERS |= {b"annotate_device_placement", b"AssumeGatherIndicesInBound", b"MoveToDevice"}
+_IDLE = {*MARKERS, b"AllocateBuffer", b"ConcatBitcast", b"MoveToHost"}
+_IDLE |= {b"AsyncCollectiveStart", b"AsyncCollectiveDone"}
+# Multiply-adds for a matrix of side n, in n³, by a part of the op's or the library routine's name.
+_FACTORISATIONS = {
+    "cholesky potrf": 0.2,
+    "triangular-solve trsm": 0.5,
+    "ludecomposition getrf": 0.4,
+    "qr geqrf orgqr householder": 1,
+    "eigh syevd heevd gesdd gesvd": 6,
+}
+
+
+def elementwise_cost(op: Op) -> tuple[float, float]:
+    simple, transcendental = ELEMENTWISE[op.opcode]
+    dtype = op.shape.dtype
+    if op.opcode == "divide" and dtype[0] in "su":
+        return ELEMENTWISE["remainder"]
+    width = 4 if dtype[0] == "c" else 2 if op.shape.bits > 32 else 1
+    return simple * width, transcendental * width
+
+
+def matrix_passes(op: Op, device: Device) -> float:
+    """The time of a matmul in this op's types and precision, against one in bfloat16."""
+    left, right = (operand.shape for operand in op.operands[:2])
+    bits = max(left.bits, right.bits)
+    if device.platform == "cpu":
+        return max(1, bits / 32)
+    if left.dtype.startswith(device.doubled) and right.dtype.startswith(device.doubled):
+        return 0.5
+    if bits <= 16:
+        return 1
+    precision = 2 if bits > 32 or left.dtype[0] in "su" else max([0, *op.proto.precision.operands])
+    passes = (1, 3, 6) if device.platform == "tpu" else (2, 2, 16)
+    return passes[min(precision, 2)] * max(1, bits / 32) ** 2
+
+
+def factorisation_cost(op: Op) -> float:
+    name = op.proto.custom_call_target.decode(errors="replace").lower() or op.opcode
+    found = (c for parts, c in _FACTORISATIONS.items() if any(p in name for p in parts.split()))
+    is_library = op.opcode != "custom-call" or name.startswith(("lapack_", "cusolver_"))
+    is_builtin = name in ("cholesky", "qr", "eigh", "ludecomposition") or "householder" in name
+    return next(found, 0) if is_library or is_builtin else 0
+
+
+def is_top_k(target: str) -> bool:
+    return target in ("TopK", "ApproxTopK", "PartialReduce", "__gpu$TopK")
+
+
+def cudnn_flops(op: Op) -> float:
+    """Forwards or backwards, it has an image, a filter and a result, in some order."""
+    first, second, output = (*(operand.shape for operand in op.operands[:2]), op.shape)
+    target, axes = op.proto.custom_call_target, op.proto.convolution
+    result, kernel = output, second
+    if b"BackwardInput" in target:
+        result = first
+    elif b"BackwardFilter" in target:
+        result, kernel = second, output
+    return 2 * result.elements * kernel.elements / max(1, kernel.dims[axes.kernel_output_feature])
+
+
+def loop_count(loop: Op) -> int:
+    count = trip_count(loop)
+    return 1 if count is None else count
+
+
+def moves_nothing(op: Op) -> bool:
+    if op.opcode == "fusion":  # Its parts are timed apart.
+        return any(body.name.startswith("megacore_fusion") for body in op.called)
+    return op.opcode == "custom-call" and op.proto.custom_call_target in _IDLE
+
+
+def ring_steps(fusion: Op) -> float:
+    """How many steps of a collective this fusion waits for, if it is one that starts or ends it."""
+    if fusion.name.startswith("async-collective-start"):
+        return FIRST_STEP
+    return LAST_STEP if fusion.name.startswith("async-collective-done") else 0
+
+
+def reused_operands(op: Op) -> list[Op]:
+    """Those that a custom call writes its results over."""
+    places = (each.operand for each in op.proto.reused if op.opcode == "custom-call")
+    return [op.operands[place] for place in places if 0 <= place < len(op.operands)]
+
+
+def origin(op: Op) -> Op:
+    while op.opcode == "bitcast" and op.operands:
+        op = op.operands[0]
+    return op
+
+
+def updates_in_place(op: Op) -> bool:
+    inner = op.called[0].root if op.opcode == "fusion" and op.called else op
+    return origin(inner).opcode in UPDATES
+
+
+def written_share(op: Op) -> float:
+    """An update in place writes only what is new."""
+    op = origin(op)
+    if op.opcode not in UPDATES:
+        return 1
+    update = op.operands[1 if op.opcode == "dynamic-update-slice" else -1]
+    return min(1, update.shape.elements / max(1, op.shape.elements))
+
+
+def moves_lanes(op: Op) -> bool:
+    """Whether elements that were neighbours in memory must be parted."""
+    source, result = op.operands[0].shape, op.shape
+    if op.opcode not in ("transpose", "copy", "reshape", "reverse") or not source.dims:
+        return False
+    if not result.dims or source.elements != result.elements:
+        return False
+    before, after = minor_axes(source)[0], minor_axes(result)[0]
+    if op.opcode == "reshape":
+        lengths = source.dims[before], result.dims[after]
+        return lengths[0] != lengths[1] and any(length % 128 for length in lengths)
+    if op.opcode == "reverse":
+        return before in op.proto.dimensions
+    order = op.proto.dimensions if op.opcode == "transpose" else range(len(source.dims))
+    return order[after] != before and prod(source.dims) > source.dims[before]

@@ -1,0 +1,135 @@
+"""The order in which a TPU's compiler would run kernels, and what it would keep on the chip."""
+
+import heapq
+from collections import Counter, defaultdict
+
+from tpugraphs.data.hlo.kernels import COLLECTIVES, FREE, MATMULS, Kernel, Schedule
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.timing.devices import Device
+from tpugraphs.timing.memory import Buffer, Buffers
+from tpugraphs.timing.tiling import stored_bytes
+
+_PREFETCHED = ("all-gather", "collective-permute")
+_ON_CHIP_SHARE = 0.25  # Of the chip's own memory, for one array. Kernels need the rest.
+
+_Needs = dict[Kernel, set[Kernel]]
+
+
+def scheduled(schedule: Schedule, device: Device) -> Schedule:
+    for kernel in schedule.kernels:
+        kernel.called = [scheduled(inner, device) for inner in kernel.called]
+    needs = _dependencies(schedule.kernels)
+    kernels = _freeing_first(schedule, needs, Buffers(device))
+    return Schedule(_prefetching(kernels, needs), schedule.root)
+
+
+def keep_on_chip(schedule: Schedule, device: Device) -> None:
+    """Small arrays that pass straight from kernel to kernel never go to main memory."""
+    limit = device.on_chip_mib * 2**20 * _ON_CHIP_SHARE
+    last_use = {op: place for place, kernel in enumerate(schedule.kernels) for op in kernel.reads}
+    results = {schedule.root, *schedule.root.operands}
+    held: list[tuple[int, float]] = []
+    level = 0.0
+    for place, kernel in enumerate(schedule.kernels):
+        while held and held[0][0] < place:
+            level -= heapq.heappop(held)[1]
+        for inner in kernel.called:
+            keep_on_chip(inner, device)
+        for op in kernel.outputs:
+            size = stored_bytes(op.shape, device)
+            is_passed_on = op in last_use and op not in results and len(op.shapes) == 1
+            is_small = size <= limit and level + size <= 2 * limit
+            if is_passed_on and is_small and last_use[op] - place < 16:
+                op.shapes = (op.shape._replace(space=1),)
+                level += size
+                heapq.heappush(held, (last_use[op], size))
+
+
+def _dependencies(kernels: list[Kernel]) -> _Needs:
+    makers: dict[Op, set[Kernel]] = {op: {kernel} for kernel in kernels for op in kernel.writes}
+    needs: _Needs = {}
+    for kernel in kernels:
+        stack = [op for op in kernel.reads if op not in makers]
+        while stack:
+            operands = stack[-1].operands if stack[-1].opcode in FREE else []
+            if missing := [operand for operand in operands if operand not in makers]:
+                stack += missing
+            else:
+                found = [makers[operand] for operand in operands]
+                makers[stack.pop()] = found[0] if len(found) == 1 else set().union(*found)
+        needs[kernel] = set().union(*(makers[op] for op in kernel.reads))
+    return needs
+
+
+def _freeing_first(schedule: Schedule, needs: _Needs, buffers: Buffers) -> list[Kernel]:
+    """The program's own order, but a kernel that frees more than it takes runs as soon as it can."""
+    kernels = schedule.kernels
+    made = {kernel: buffers.made_by(kernel) for kernel in kernels}
+    freeable = {buffer for each in made.values() for buffer in each} - {*buffers(schedule.root)}
+    reads = {kernel: buffers.read_by(kernel) & freeable for kernel in kernels}
+    readers: dict[Buffer, dict[Kernel, None]] = defaultdict(dict)
+    followers = defaultdict(list)
+    for kernel in kernels:
+        for buffer in reads[kernel]:
+            readers[buffer][kernel] = None
+        for needed in needs[kernel]:
+            followers[needed].append(kernel)
+    waiting = Counter({kernel: len(needs[kernel]) for kernel in kernels})
+
+    def frees_memory(kernel: Kernel) -> bool:
+        freed = sum(buffer.size for buffer in reads[kernel] if len(readers[buffer]) == 1)
+        return freed >= sum(buffer.size for buffer in made[kernel])
+
+    order: dict[Kernel, None] = {}
+    places = {kernel: place for place, kernel in enumerate(kernels)}
+    for first in kernels:
+        stack = [first]
+        while stack:
+            if (kernel := stack.pop()) in order:
+                continue
+            order[kernel] = None
+            candidates = [*followers[kernel]]
+            for follower in candidates:
+                waiting[follower] -= 1
+            for buffer in reads[kernel]:
+                del readers[buffer][kernel]
+                if len(readers[buffer]) == 1:
+                    candidates += readers[buffer]
+            ready = (each for each in candidates if not waiting[each] and frees_memory(each))
+            stack += sorted(ready, key=places.__getitem__, reverse=True)
+    return list(order)
+
+
+def _prefetching(kernels: list[Kernel], needs: _Needs) -> list[Kernel]:
+    """Gathers and permutes run beside other work. Each starts once the one before it is done."""
+    order: list[Kernel] = []
+    window: list[Kernel] = []  # What has been scheduled since the network was last in use.
+    pending: tuple[Kernel, Kernel] | None = None
+    for kernel in kernels:
+        is_network = kernel.op.opcode in COLLECTIVES or bool(kernel.called)
+        if pending and (is_network or pending[0] in needs[kernel]):
+            order += [*window, pending[1]]
+            window, pending = [], None
+        if kernel.op.opcode in _PREFETCHED:
+            before, window = _split(window, kernel, needs)
+            done = Kernel(kernel.op, [], [*kernel.reads, *kernel.writes], [], [], awaits=kernel)
+            kernel.is_async, pending = True, (kernel, done)
+            order += [*before, kernel]
+        elif is_network:
+            order += [*window, kernel]
+            window = []
+        else:
+            window.append(kernel)
+    return [*order, *window, *(pending[1:] if pending else ())]
+
+
+def _split(window: list[Kernel], start: Kernel, needs: _Needs) -> tuple[list[Kernel], list[Kernel]]:
+    """What must run before this transfer, and what may run beside it."""
+    wanted = set(needs[start])
+    for place in reversed(range(len(window))):
+        if (kernel := window[place]) in wanted:
+            if any(op.opcode in MATMULS for op in kernel.body):  # Only light work is moved up.
+                wanted.update(window[:place])
+                break
+            wanted |= needs[kernel]
+    return [k for k in window if k in wanted], [k for k in window if k not in wanted]

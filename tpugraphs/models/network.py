@@ -134,7 +134,7 @@ class PureNetwork:
 
     def shapes(self, kind: type = nnx.Variable) -> dict[str, tuple[int, ...]]:
         first = (self.settings.members,) * (self.settings.members > 1)
-        return {name: first + a.shape for name, a in _flatten(_abstract(self), kind).items()}
+        return {name: first + a.shape for name, a in weights_of(_abstract(self), kind).items()}
 
     def trainable(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in sorted(self.shapes(nnx.Param))}
@@ -148,7 +148,7 @@ class PureNetwork:
             for _, module in nnx.iter_graph(network):
                 if isinstance(module, Standardiser):
                     module.fit(mean, spread)
-            return _flatten(network)
+            return weights_of(network)
 
         members = self.settings.members
         return one(jnp.array(0)) if members == 1 else jax.vmap(one)(jnp.arange(members))
@@ -196,7 +196,7 @@ class PureNetwork:
         """Takes `[..., outputs]`, summed over the nodes, to `[members, ...]`."""
 
         def one(own: Weights, part: Array) -> Array:
-            return self._filled(own).readout(part) if self.has_readout else part[..., 0]
+            return with_weights(_abstract(self), own).readout(part) if self.has_readout else part[..., 0]
 
         if self.settings.members == 1:
             return one(weights, sums)[None]
@@ -208,14 +208,10 @@ class PureNetwork:
     ) -> Any:
         """Calls `run(network, its part of given, member)`."""
         if self.settings.members == 1:
-            return run(self._filled(weights), given, None)
-        each = jax.vmap(lambda own, *rest: run(self._filled(own), *rest), (0, 1, 0), 1)
+            return run(with_weights(_abstract(self), weights), given, None)
+        each = jax.vmap(lambda own, *rest: run(with_weights(_abstract(self), own), *rest), (0, 1, 0), 1)
         return each(weights, given, jnp.arange(self.settings.members))
 
-    def _filled(self, weights: Weights) -> Any:
-        structure, state = nnx.split(_abstract(self))
-        filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
-        return nnx.merge(structure, filled)
 
 
 class _Alike(tuple[Any, ...]):
@@ -228,7 +224,7 @@ class _Alike(tuple[Any, ...]):
 @cache
 def _abstract(network: PureNetwork) -> nnx.Module:
     module = nnx.eval_shape(lambda: _new(network, jax.random.key(0)))
-    if others := _flatten(module).keys() - _flatten(module, (nnx.Param, Statistic)).keys():
+    if others := weights_of(module).keys() - weights_of(module, (nnx.Param, Statistic)).keys():
         raise InputError(
             f"the network {network.settings.network} holds {min(others)}, which is no nnx.Param. "
             "It must keep no other state: for dropout, use context.dropout."
@@ -261,9 +257,15 @@ def _new(network: PureNetwork, key: Array) -> Any:
     return part.code(network.widths, network.settings, rngs=nnx.Rngs(key))
 
 
-def _flatten(network: nnx.Module, kind: Any = nnx.Variable) -> Weights:
+def weights_of(network: nnx.Module, kind: Any = nnx.Variable) -> Weights:
     state = nnx.to_flat_state(nnx.state(network, kind))
     return {_name(path): variable.get_value() for path, variable in state}
+
+
+def with_weights(network: Any, weights: Weights) -> Any:
+    structure, state = nnx.split(network)
+    filled = nnx.map_state(lambda path, variable: variable.replace(weights[_name(path)]), state)
+    return nnx.merge(structure, filled)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -1,33 +1,23 @@
-"""All of a model but its weights, and the folder that stores both.
+"""All of a ranking model but its weights, as `model.json` holds it."""
 
-It holds `model.json`, and the safetensors file that it names. The weights are named by their
-checksum and written first, so replacing `model.json` switches from one whole model to the next in a
-single step.
-"""
-
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import BaseModel
 
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError, concerning, warn
 from tpugraphs.features.nodes import feature_widths
 from tpugraphs.features.settings import InputSettings, Segmentation
-from tpugraphs.files import make_folder, parse_json, write_atomically
+from tpugraphs.models import storage
 from tpugraphs.models.network import MOST_MEMBERS, ModelSettings, PureNetwork
 from tpugraphs.parts import as_part
 from tpugraphs.settings import Settings
 
 FORMAT_VERSION = 2  # Version 1 has no `inputs.feature_version`.
-_SPEC = "model.json"
-_RESTORE = "Restore the folder from a copy, or train again."
 
 
 class ModelSpec(Settings):
@@ -79,7 +69,7 @@ def _cuts_when(spec: ModelSpec) -> str:
 
 class _Stored(ModelSpec):
     format_version: int
-    weights: Annotated[str, StringConstraints(pattern=r"^weights-[0-9a-f]{16}\.safetensors$")]
+    weights: storage.WeightsName
 
 
 class _Provenance(BaseModel):
@@ -91,56 +81,31 @@ class _Provenance(BaseModel):
     segments: dict[str, str | float] = {}
 
 
-def require_unclaimed(folder: Path, *, overwrite: bool) -> None:
-    """Makes sure that no model there would be lost unasked."""
-    if (folder / _SPEC).exists() and not overwrite:
-        raise InputError(
-            f"{folder}: already holds a model. Choose another folder, or replace it with "
-            "--overwrite (in Python, overwrite=True)."
-        )
-
-
 def write_model(
     folder: Path, spec: ModelSpec, weights: dict[str, AnyArray], *, overwrite: bool
 ) -> None:
-    content = safetensors.numpy.save(weights)
-    name = _weights_name(content)
-    stored = {"format_version": FORMAT_VERSION, "weights": name, **spec.model_dump()}
-    text = (json.dumps(stored, indent=2) + "\n").encode()
-
-    # Saving a model where it already is loses nothing.
-    unchanged = (folder / _SPEC).is_file() and (folder / _SPEC).read_bytes() == text
-    require_unclaimed(folder, overwrite=overwrite or unchanged)
-    make_folder(folder)
-    try:
-        replaced = _read_spec(folder / _SPEC).weights
-    except (InputError, OSError):
-        replaced = name
-    write_atomically(folder / name, content)
-    write_atomically(folder / _SPEC, text)
-    if replaced != name:
-        (folder / replaced).unlink(missing_ok=True)
+    path = folder / storage.RANKING_MODEL
+    storage.write_folder(path, FORMAT_VERSION, spec.model_dump(), weights, overwrite=overwrite)
 
 
 def read_model(
     folder: Path, network: Any, features: Sequence[Any]
 ) -> tuple[ModelSpec, dict[str, AnyArray]]:
-    if not (folder / _SPEC).is_file():
-        cause = f"is not a model folder: it has no {_SPEC}"
-        raise InputError(
-            f"{folder}: {cause if folder.exists() else 'no such model folder'}. "
-            "Give the folder that `tpugraphs train --out` wrote."
-        )
-    try:
-        with concerning(folder / _SPEC):
-            stored = _read_spec(folder / _SPEC)
-            spec = _with_code(stored, network, features)
-        with concerning(folder / stored.weights):
-            return spec, _read_weights(folder / stored.weights, spec.network)
-    except OSError as error:
-        raise InputError(
-            f"{error.filename}: cannot be read ({error.strerror}). {_RESTORE}"
-        ) from error
+    path = folder / storage.RANKING_MODEL
+    storage.require_model(path, "Give the folder that `tpugraphs train --out` wrote.")
+    with storage.reading_folder(), concerning(path):
+        fields = storage.read_description(path, FORMAT_VERSION)
+        with storage.validating():
+            _Provenance.model_validate(fields.get("provenance", {}))
+            stored = _Stored.model_validate(fields)
+        spec = _with_code(stored, network, features)
+    with storage.reading_folder(), concerning(folder / stored.weights):
+        weights = storage.read_weights(folder / stored.weights)
+        if {name: np.shape(array) for name, array in weights.items()} != spec.network.shapes():
+            raise InputError(
+                f"does not fit the network, or the settings in {path.name}. {storage.RESTORE}"
+            )
+    return spec, weights
 
 
 def _with_code(stored: _Stored, network: Any, features: Sequence[Any]) -> ModelSpec:
@@ -166,39 +131,3 @@ def _with_code(stored: _Stored, network: Any, features: Sequence[Any]) -> ModelS
     for part in parts["network"]:
         fields["model"] = stored.model.model_copy(update={"network": part})
     return ModelSpec(**fields)
-
-
-def _read_spec(path: Path) -> _Stored:
-    try:
-        fields = parse_json(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"is not valid JSON ({error}). {_RESTORE}") from error
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise InputError("does not describe a tpugraphs model: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade tpugraphs."
-        )
-    try:
-        _Provenance.model_validate(fields.get("provenance", {}))
-        return _Stored.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        raise InputError(f"has a bad {key} ({fault['msg']}). {_RESTORE}") from error
-
-
-def _read_weights(path: Path, network: PureNetwork) -> dict[str, AnyArray]:
-    content = path.read_bytes()
-    if _weights_name(content) != path.name:
-        raise InputError(f"is damaged: its checksum differs from its name. {_RESTORE}")
-    weights = safetensors.numpy.load(content)
-    if {name: np.shape(array) for name, array in weights.items()} != network.shapes():
-        raise InputError(f"does not fit the network, or the settings in {_SPEC}. {_RESTORE}")
-    return weights
-
-
-def _weights_name(content: bytes) -> str:
-    return f"weights-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"

@@ -11,7 +11,7 @@ import psutil
 
 from tpugraphs.errors import InputError
 
-_MOST_CHIPS = 16_384
+MOST_CHIPS = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +110,8 @@ def slice_named(text: str) -> Slice:
             f"{text[:80]}: is no slice of {device.name}, whose topology has {device.axes} "
             f"{'length' if device.axes == 1 else 'lengths'}, as in {device.name}:{example}."
         )
-    if prod(map(int, lengths)) > _MOST_CHIPS:
-        raise InputError(f"{text}: has more than {_MOST_CHIPS:,} chips, the limit for a slice.")
+    if prod(map(int, lengths)) > MOST_CHIPS:
+        raise InputError(f"{text}: has more than {MOST_CHIPS:,} chips, the limit for a slice.")
     return Slice(device, tuple(map(int, lengths)))
 
 

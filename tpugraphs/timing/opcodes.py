@@ -5,7 +5,7 @@ from math import prod
 from tpugraphs.data.hlo.details import trip_count
 from tpugraphs.data.hlo.program import Op
 from tpugraphs.timing.devices import Device
-from tpugraphs.timing.tiling import minor_axes
+from tpugraphs.timing.tiling import LANES, minor_axes
 
 # For each element: simple vector operations, and those of the unit for exponentials and the like.
 _COSTS = {
@@ -147,10 +147,10 @@ def moves_lanes(op: Op) -> bool:
         return False
     if not result.dims or source.elements != result.elements:
         return False
-    before, after = minor_axes(source)[0], minor_axes(result)[0]
     if op.opcode == "reshape":
-        lengths = source.dims[before], result.dims[after]
-        return lengths[0] != lengths[1] and any(length % 128 for length in lengths)
+        lengths = [shape.dims[shape.layout[0]] for shape in (source, result)]
+        return lengths[0] != lengths[1] and any(length % LANES for length in lengths)
+    before, after = minor_axes(source)[0], minor_axes(result)[0]
     if op.opcode == "reverse":
         return before in op.proto.dimensions
     order = op.proto.dimensions if op.opcode == "transpose" else range(len(source.dims))

@@ -30,11 +30,13 @@ class Matmul(NamedTuple):
     def padded_flops(self, size: int) -> float:
         """One operand is held in the unit, in whole squares, and the other's rows stream past.
 
-        Loading a square takes as long as streaming a quarter of its rows.
+        Loading a square takes as long as streaming a quarter of its rows. Of a convolution, it
+        is the filter that is held.
         """
+        ways = [(self.m, self.n), (self.n, self.m)][: 1 if self.taps > 1 else 2]
         areas = (
             max(_rounded(rows, SUBLANES), size / 4) * _rounded(columns, size)
-            for rows, columns in ((self.m, self.n), (self.n, self.m))
+            for rows, columns in ways
         )
         return 2 * self.batch * _rounded(self.k, size) * min(areas) if self.flops else 0
 

@@ -31,6 +31,18 @@ class Timeline:
     exposed: dict[Kernel, float] = field(default_factory=lambda: defaultdict(float))
     unknown_loops: list[Kernel] = field(default_factory=list)
 
+    @classmethod
+    def of_list(cls, seconds: Mapping[Kernel, float], runs: Mapping[Kernel, float]) -> "Timeline":
+        """For a profile that has kernels but not their order. Transfers count as hidden."""
+        line = cls()
+        for kernel, count in runs.items():
+            if kernel.body:
+                held = 0 if kernel.is_async else seconds[kernel]
+                once = cls(held, [Span(kernel, 0, seconds[kernel])], {kernel: held})
+                line.spans.append(Span(kernel, line.seconds, held * count, once, count))
+                line.seconds += held * count
+        return line
+
     def totals(self, repeats: float = 1) -> Iterator[tuple[Kernel, float, float]]:
         """Each kernel that ran, with its runs and the seconds that these add to the whole."""
         for span in self.spans:

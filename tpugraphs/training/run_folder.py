@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field
 from tpugraphs.errors import InputError, first_few
 from tpugraphs.files import locked, make_folder, read_versioned, write_versioned
 from tpugraphs.models.model import CostModel, weights_checksum
-from tpugraphs.models.spec import require_unclaimed
+from tpugraphs.models.storage import require_unclaimed
 from tpugraphs.settings import changed
 from tpugraphs.training import devices
 from tpugraphs.training.checkpoints import Checkpoints

@@ -27,6 +27,7 @@ from tpugraphs.segment.history import HistoryTable
 from tpugraphs.sharing.batch import Sizes, bucket_sizes, sizes_of
 from tpugraphs.sharing.states import Chunker
 from tpugraphs.training.devices import SAME, SPLIT, Devices, largest, own_copy, own_rows
+from tpugraphs.training.optimising import adamw, rise_and_decay
 from tpugraphs.training.recipe import Recipe, TrainingSettings
 from tpugraphs.training.records import RecordCache
 from tpugraphs.training.sampling import Lists, Sample, Sampler, build_lists, pad_lists
@@ -130,11 +131,10 @@ class Optimiser:
 
 @lru_cache(maxsize=2)
 def _learning_rates(settings: TrainingSettings, steps: int, block: int) -> list[float]:
-    """Many at a time, since each call of a schedule is a trip to the device. None starts at 0."""
-    warmup, peak = int(settings.warmup * steps), settings.learning_rate
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
-    decay = optax.cosine_decay_schedule(peak, steps - warmup, alpha=0 if settings.cosine else 1)
-    schedule = optax.join_schedules([rise, decay], [warmup])
+    """Many at a time, since each call of a schedule is a trip to the device."""
+    schedule = rise_and_decay(
+        settings.learning_rate, steps, int(settings.warmup * steps), cosine=settings.cosine
+    )
     return jax.jit(schedule)(block * _RATES_AT_ONCE + np.arange(_RATES_AT_ONCE)).tolist()
 
 
@@ -151,19 +151,9 @@ def loss_and_gradients(
     return jax.value_and_grad(loss, has_aux=True)(objective.network.trainable(weights))
 
 
-def _transformation(rate: float, weight_decay: float, clip_norm: float) -> Any:
-    def matrices(weights: Weights) -> dict[str, bool]:
-        return {name: name.endswith((".kernel", ".embedding")) for name in weights}
-
-    return optax.chain(
-        optax.clip_by_global_norm(clip_norm),
-        optax.adamw(rate, weight_decay=weight_decay, mask=matrices),
-    )
-
-
 @partial(jax.jit, static_argnums=0)
 def _start(network: PureNetwork, weights: Weights) -> Any:
-    return _transformation(0, 0, 0).init(network.trainable(weights))
+    return adamw(0, 0, 0).init(network.trainable(weights))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -182,7 +172,7 @@ def _step(
     if not objective.free_cost:
         gradients = without_free_cost(gradients)
     trainable = objective.network.trainable(weights)
-    transformation = _transformation(rates.learning_rate, rates.weight_decay, rates.clip_norm)
+    transformation = adamw(rates.learning_rate, rates.weight_decay, rates.clip_norm)
     updates, moments = transformation.update(gradients, moments, trainable)
     # Without a gradient, momentum and decay would still move the encoder away from the table.
     updates = {

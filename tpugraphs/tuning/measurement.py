@@ -124,9 +124,7 @@ def time_interleaved(calls: Sequence[Callable[[], Any]], rounds: int) -> list[Ti
 
     A call that raises is given up, and its error stands in for its timing.
     """
-    # glibc maps every large buffer afresh, page by page, until it has freed a larger one, up to
-    # 32 MiB. Freeing one now keeps the times from depending on what the process did before.
-    np.empty(31 << 20, np.uint8)
+    settle_allocator()
     rng = np.random.default_rng(0)
     turns: list[list[list[float]]] = [[] for _ in calls]
     errors: dict[int, Exception] = {}
@@ -138,6 +136,15 @@ def time_interleaved(calls: Sequence[Callable[[], Any]], rounds: int) -> list[Ti
             except Exception as error:
                 errors[index] = error
     return [errors.get(i) or _summary(own[_WARM_UP_ROUNDS:], rng) for i, own in enumerate(turns)]
+
+
+def settle_allocator() -> None:
+    """Keeps times from depending on what the process did before.
+
+    glibc maps every large buffer afresh, page by page, until it has freed a larger one, up to
+    32 MiB. So one is freed now.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def describe_device(device: Any) -> str:

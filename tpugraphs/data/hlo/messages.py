@@ -74,6 +74,7 @@ _MESSAGES: dict[str, _Fields] = {
         "u32s": (6, ["uint32"]),
         "u64s": (7, ["uint64"]),
     },
+    "Sharding": {"tiles": (3, ["int64"])},
     "Reuse": {"operand": (2, "int64")},
     "Precision": {"operands": (1, ["int32"])},
     # XLA has four ways to say which devices take part in a collective.
@@ -148,6 +149,7 @@ _MESSAGES: dict[str, _Fields] = {
         "aliases": (8, "Aliases"),
         "stacks": (17, "Stacks"),
         "donors": (18, "Donors"),
+        "frontend_attributes": (19, "bytes"),
     },
     "HloProto": {"module": (1, "HloModuleProto")},
     "TileSizes": {"kernel": (1, ["int64"]), "output": (2, ["int64"]), "input": (3, ["int64"])},

@@ -7,7 +7,7 @@ the events of the first device are given to protobuf, a few at a time.
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,8 @@ _PLANES, _NAME, _LINES, _EVENT_METADATA, _STAT_METADATA, _PLANE_STATS = 1, 2, 3,
 _LINE_START, _EVENTS = 3, 4
 
 
-def read_xplane(path: Path, program: Program | None = None) -> list[Profile]:
-    """A profile for each program that ran. `program` stands in for the HLO that the file lacks."""
+def read_xplane(path: Path, given: Mapping[str, Program] | None = None) -> list[Profile]:
+    """A profile for each program that ran. Programs may be `given`, by name, if it lacks them."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         planes = [_Plane(data, at) for tag, at in _fields(data, (0, len(data))) if tag == _PLANES]
         if not planes:
@@ -35,8 +35,8 @@ def read_xplane(path: Path, program: Program | None = None) -> list[Profile]:
         stored = _stored_programs(planes)
 
         def program_named(name: str) -> Program | None:
-            if program:
-                return program if name.partition("(")[0] == program.name else None
+            if given:
+                return given.get(name.partition("(")[0])
             module = _parsed("HloProto", stored[name]).module if name in stored else None
             return read_program(module) if module and module.computations else None
 

@@ -1,0 +1,161 @@
+"""What the network is told of a kernel: its graph, its work, and the program around it."""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from math import log1p, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tpugraphs.data.hlo.details import backend_setting
+from tpugraphs.data.hlo.kernels import MATMULS
+from tpugraphs.data.hlo.program import Op
+from tpugraphs.data.schema import OPCODE_IDS
+from tpugraphs.timing.tiling import matmul_of
+from tpugraphs.timing.work import TERMS, Work
+
+MOST_NODES = 64  # Of a larger kernel, those with most to do.
+NODE_WIDTH = 30
+_FUSION_KINDS = (b"kLoop", b"kInput", b"kOutput", b"kCustom")
+SURROUNDINGS = 4
+KERNEL_WIDTH = 2 * len(TERMS) + len(_FUSION_KINDS) + 5 + SURROUNDINGS
+PLACE_WIDTH = len(TERMS) + 5
+
+
+class KernelGraph(NamedTuple):
+    opcodes: np.ndarray  # [nodes]
+    nodes: np.ndarray  # [nodes, NODE_WIDTH]
+    edges: np.ndarray  # [edges, 2]: an operand and its consumer.
+    whole: np.ndarray  # [KERNEL_WIDTH - SURROUNDINGS]
+
+
+def graph_of(work: Work) -> KernelGraph:
+    kernel = work.kernel
+    ops = [*kernel.reads, *kernel.body]
+    users = Counter(operand for op in kernel.body for operand in op.operands)
+    if len(ops) > MOST_NODES:
+        ops = sorted(ops, key=lambda op: -op.shape.elements * work.needed.get(op, 0))[:MOST_NODES]
+    places, reads = {op: place for place, op in enumerate(ops)}, set(kernel.reads)
+    edges = {
+        (places[operand], places[op]): None
+        for op in ops
+        if op not in reads
+        for operand in op.operands
+        if operand in places
+    }
+    rows = [
+        [
+            op in reads,
+            op in kernel.outputs,
+            log1p(users[op]),
+            log1p(op.shape.elements * work.needed.get(op, 0)),
+            *_shape_features(op),
+            *([0.0] * 15 if op in reads else _op_features(op)),
+        ]
+        for op in ops
+    ]
+    return KernelGraph(
+        np.array([OPCODE_IDS.get("parameter" if op in reads else op.opcode, 0) for op in ops]),
+        np.array(rows, np.float32).reshape(-1, NODE_WIDTH),
+        np.array([*edges][: 2 * len(ops)], np.int32).reshape(-1, 2),
+        _whole_features(work),
+    )
+
+
+def places_of(works: Sequence[Work], terms: np.ndarray) -> np.ndarray:
+    """A point for each kernel, such that those within about 1 of each other behave alike."""
+    floor = 0.05 * terms.sum(axis=1, keepdims=True)
+    mix = np.log(terms + floor + 1e-12) - np.log(floor + 1e-12)
+    others = [
+        [
+            log1p(len(work.kernel.body)),
+            log1p(len(work.kernel.reads)),
+            log1p(work.padded_bytes / max(1, work.bytes)),
+            zlib.crc32(_kind(work).encode()) % 64 * 4,
+        ]
+        for work in works
+    ]
+    return np.hstack([mix, np.log(floor + 1e-12), np.reshape(others, (-1, 4))]).astype(np.float32)
+
+
+def _kind(work: Work) -> str:
+    """Custom calls are alike only if they are of one name. It is stored only as a checksum."""
+    hero = work.kernel.hero
+    if hero.opcode != "custom-call":
+        return ""
+    return f"{hero.proto.custom_call_target!r} {hero.name.rstrip('.0123456789')}"
+
+
+def _whole_features(work: Work) -> np.ndarray:
+    kernel, terms = work.kernel, np.array([*work.terms.values()])
+    parts = backend_setting(kernel.op, "outer_dimension_partitions") or ()
+    threads = prod(int(part) for part in parts if str(part).isdecimal())
+    return np.array(
+        [
+            *np.log1p(terms * 1e7),
+            *np.sqrt(terms / terms.sum()),
+            *(kernel.op.proto.fusion_kind == kind for kind in _FUSION_KINDS),
+            log1p(threads),
+            *(log1p(len(ops)) for ops in (kernel.body, kernel.reads, kernel.outputs)),
+            log1p(_repeated_work(work)),
+        ],
+        np.float32,
+    )
+
+
+def _repeated_work(work: Work) -> float:
+    """How much more it would do if each op were computed afresh for every element that uses it."""
+    visits = {op: float(op.shape.elements) for op in work.kernel.outputs}
+    total = once = 0.0
+    for op in reversed(work.kernel.body):
+        own = visits.get(op, 0)
+        total, once = total + own, once + op.shape.elements * work.needed.get(op, 0)
+        for operand in op.operands:
+            fan = operand.shape.elements / max(1, op.shape.elements) if "reduce" in op.opcode else 1
+            visits[operand] = max(visits.get(operand, 0), min(own * fan, 1e15))
+    return total / max(1, once)
+
+
+def _shape_features(op: Op) -> list[float]:
+    shape = op.shape
+    lengths = [*(shape.dims[axis] for axis in shape.layout if shape.dims[axis] > 1), 1, 1]
+    return [
+        log1p(shape.elements),
+        log1p(lengths[0]),
+        log1p(lengths[1]),
+        len(lengths) - 2,
+        *((length & -length).bit_length() for length in lengths[:2]),  # Their alignment.
+        log1p(shape.bits),
+        shape.dtype[0] in "fbc",
+        shape.dtype in ("bf16", "f16"),
+        shape.space > 0,
+        shape.layout[:1] != (len(shape.dims) - 1,) and bool(shape.dims),
+    ]
+
+
+def _op_features(op: Op) -> list[float]:
+    proto, shape = op.proto, op.shape
+    source = op.operands[0].shape if op.operands else shape
+    named = (source if op.opcode == "reduce" else shape).layout
+    windows = proto.window.dimensions
+    matmul = [0.0] * 8
+    if op.opcode in MATMULS:
+        right, axes = op.operands[1].shape, proto.dot
+        matmul = [
+            *map(log1p, matmul_of(op)),
+            bool({*source.layout[:1]} & {*axes.lhs_contracting}),
+            bool({*right.layout[:1]} & {*axes.rhs_contracting}),
+            log1p(proto.feature_group_count * proto.batch_group_count),
+        ]
+    keeps_minor = [s.dims[axis] for s in (source, shape) for axis in s.layout[:1]]
+    return [
+        log1p(source.elements) - log1p(shape.elements),
+        len({*keeps_minor}) == 1,
+        bool({*named[:1]} & {*proto.dimensions}) and op.opcode != "transpose",
+        op.opcode == "transpose" and [*proto.dimensions[-1:]] == [len(shape.dims) - 1],
+        log1p(prod(max(0, window.size) for window in windows)),
+        log1p(prod(max(1, window.stride) for window in windows)),
+        log1p(prod(max(1, each.base_dilation * each.window_dilation) for each in windows)),
+        *matmul,
+    ]

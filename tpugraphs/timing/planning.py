@@ -1,0 +1,83 @@
+"""A program's kernels on one device, in order: the compiler's own, or those that we predict."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tpugraphs.data.hlo.details import group_of
+from tpugraphs.data.hlo.kernels import COLLECTIVES, Kernel, Schedule, compiled_schedule
+from tpugraphs.data.hlo.program import Body, Op, read_program
+from tpugraphs.errors import InputError, warn
+from tpugraphs.timing.devices import Slice
+from tpugraphs.timing.fusion import fused
+from tpugraphs.timing.memory import peak_bytes
+from tpugraphs.timing.scheduling import keep_on_chip, scheduled
+from tpugraphs.timing.simplify import simplified
+from tpugraphs.timing.sources import Source
+
+Route = Literal["compiled", "predicted"]
+
+
+class Plan(NamedTuple):
+    name: str
+    where: Slice
+    route: Route
+    schedule: Schedule
+    peak_bytes: int
+
+
+def plan_of(source: Source, where: Slice) -> Plan:
+    device, module = where.device, source.module
+    route: Route = "compiled" if source.compiled_for == device.platform else "predicted"
+    if route == "predicted" and device.platform != "tpu":
+        raise InputError(
+            f"was compiled for a {str(source.compiled_for).upper()}, and not for {device.name}. "
+            "Name that device with --device (in Python, device=)."
+        )
+    if route == "compiled":
+        program = read_program(module)
+        entry, schedule = program.entry, compiled_schedule(program.entry)
+    else:
+        if source.compiled_for:
+            _undo_fusions(source, where)
+        program = read_program(module, inline=True)
+        entry = simplified(program)
+        schedule = scheduled(fused(entry), device)
+    peak = source.peak_bytes if route == "compiled" else None
+    if peak is None:
+        peak = peak_bytes(schedule, _arguments(entry), program.donated, device)
+    if route == "predicted":
+        keep_on_chip(schedule, device)
+    if source.devices == 1 and where.size > device.devices_per_chip:
+        warn(
+            f"The program is not sharded, so it runs on one of the {where.size} devices of {where}."
+        )
+    where = slice_for(schedule.walk(), where.holding(source.devices or 1))
+    return Plan(program.name, where, route, schedule, peak)
+
+
+def slice_for(kernels: Iterable[Kernel], where: Slice) -> Slice:
+    """One with room for the groups of their collectives."""
+    collectives = (op for kernel in kernels for op in kernel.body if op.opcode in COLLECTIVES)
+    groups = [group for op in collectives if not op.proto.pairs and (group := group_of(op))]
+    devices = max((group.size * group.stride for group in groups), default=1)
+    if where.topology and devices > where.size:
+        raise InputError(
+            f"its collectives join at least {devices:,} devices, but the slice {where} has "
+            f"{where.size:,}. Name a larger slice, or the device without a topology."
+        )
+    return where.holding(devices)
+
+
+def _arguments(entry: Body) -> list[Op]:
+    return [op for op in entry.ops if op.opcode == "parameter"]
+
+
+def _undo_fusions(source: Source, where: Slice) -> None:
+    warn(
+        f"The program was compiled for a {str(source.compiled_for).upper()}, whose compiler may have "
+        f"widened its types or rewritten it. For {where}, give it before it is compiled."
+    )
+    for computation in source.module.computations:
+        for instruction in computation.instructions:
+            if instruction.opcode == b"fusion":
+                instruction.opcode = b"call"

@@ -1,0 +1,105 @@
+"""A program's kernels with their work and their counts: all that a time model reads."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tpugraphs.data.hlo.kernels import Kernel, Schedule
+from tpugraphs.data.profiles.profile import Profile
+from tpugraphs.timing.devices import Slice
+from tpugraphs.timing.features import SURROUNDINGS, places_of
+from tpugraphs.timing.planning import slice_for
+from tpugraphs.timing.roofline import terms_of
+from tpugraphs.timing.timeline import Timeline, walk
+from tpugraphs.timing.work import Work, Workbook
+
+
+@dataclass(eq=False)
+class Workload:
+    """Kernels that do the same work equally often are of one *kind*, and are predicted once.
+
+    Attributes:
+        kinds: the kind of each kernel that runs.
+        works, runs: for each kind.
+        profile: what was measured of it, if anything.
+    """
+
+    where: Slice
+    schedule: Schedule
+    kinds: dict[Kernel, int]
+    works: list[Work]
+    runs: np.ndarray
+    profile: Profile | None = None
+
+    @cached_property
+    def terms(self) -> np.ndarray:
+        return terms_of(self.works)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        return places_of(self.works, self.terms)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many kernels are of each kind."""
+        return np.bincount([*self.kinds.values()], minlength=len(self.works))
+
+    @cached_property
+    def surroundings(self) -> np.ndarray:
+        """What tells whether a kernel finds its data in a cache, and the processor to itself."""
+        sizes = np.array([work.padded_bytes for work in self.works])
+        columns = [self.runs, len(self.kinds), sizes @ self.counts, self.counts]
+        return np.log1p(np.stack(np.broadcast_arrays(*columns), 1)).reshape(-1, SURROUNDINGS)
+
+    @cached_property
+    def measured(self) -> np.ndarray:
+        """The mean seconds of each kind. NaN where a profile tells nothing of its work.
+
+        The start of a transfer, and the wait for it, say only what else was going on.
+        """
+        found = defaultdict(list)
+        for kernel, timing in (self.profile.timings if self.profile else {}).items():
+            if kernel in self.kinds and timing.seconds > 0 and not self._is_overlapped(kernel):
+                found[self.kinds[kernel]].append(timing.seconds)
+        return np.array([np.mean(found.get(kind, np.nan)) for kind in range(len(self.works))])
+
+    def timeline(self, seconds: np.ndarray) -> Timeline:
+        """Given the seconds of each kind."""
+        values = seconds.tolist()
+        by_kernel = defaultdict(float, {kernel: values[k] for kernel, k in self.kinds.items()})
+        if self.profile and not self.profile.schedule:
+            return Timeline.of_list(by_kernel, _runs(self.profile) or {})
+        return walk(self.schedule, by_kernel, self.where, _runs(self.profile))
+
+    def _is_overlapped(self, kernel: Kernel) -> bool:
+        return kernel.is_async and self.where.device.platform == "tpu"
+
+
+def workload_of(schedule: Schedule, book: Workbook, profile: Profile | None = None) -> Workload:
+    runs = _runs(profile)
+    if profile and not profile.schedule:
+        line = Timeline.of_list(defaultdict(float), runs or {})
+    else:
+        line = walk(schedule, defaultdict(float), book.where, runs)
+    numbers: dict[tuple[Work, float], int] = {}
+    kinds = {
+        kernel: numbers.setdefault((book(kernel), count), len(numbers))
+        for kernel, count, _ in line.totals()
+    }
+    works, counts = [work for work, _ in numbers], np.array([count for _, count in numbers])
+    return Workload(book.where, schedule, kinds, works, counts, profile)
+
+
+def measured_workload(profile: Profile, where: Slice, books: dict[Slice, Workbook]) -> Workload:
+    """`books` are shared among profiles, which repeat each other's kernels."""
+    schedule = profile.schedule or Schedule([*profile.timings], next(iter(profile.timings)).op)
+    where = slice_for(schedule.walk(), where)
+    return workload_of(schedule, books.setdefault(where, Workbook(where)), profile)
+
+
+def _runs(profile: Profile | None) -> dict[Kernel, float] | None:
+    if not profile or not profile.timings:
+        return None
+    return {kernel: timing.runs for kernel, timing in profile.timings.items()}

@@ -72,7 +72,7 @@ def places_of(works: Sequence[Work], terms: np.ndarray) -> np.ndarray:
             log1p(len(work.kernel.body)),
             log1p(len(work.kernel.reads)),
             log1p(work.padded_bytes / max(1, work.bytes)),
-            zlib.crc32(_kind(work).encode()) % 64 * 4,
+            zlib.crc32(_kind(work).encode()) % 4093 * 4,
         ]
         for work in works
     ]

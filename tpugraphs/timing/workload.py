@@ -61,9 +61,18 @@ class Workload:
         """
         found = defaultdict(list)
         for kernel, timing in (self.profile.timings if self.profile else {}).items():
-            if kernel in self.kinds and timing.seconds > 0 and not self._is_overlapped(kernel):
+            if kernel in self.kinds and timing.seconds > 0 and not self.is_overlapped(kernel):
                 found[self.kinds[kernel]].append(timing.seconds)
         return np.array([np.mean(found.get(kind, np.nan)) for kind in range(len(self.works))])
+
+    @property
+    def name(self) -> str:
+        return self.profile.name if self.profile else ""
+
+    @property
+    def seconds(self) -> float | None:
+        """The measured time of the whole."""
+        return self.profile.seconds if self.profile else None
 
     def timeline(self, seconds: np.ndarray) -> Timeline:
         """Given the seconds of each kind."""
@@ -73,7 +82,14 @@ class Workload:
             return Timeline.of_list(by_kernel, _runs(self.profile) or {})
         return walk(self.schedule, by_kernel, self.where, _runs(self.profile))
 
-    def _is_overlapped(self, kernel: Kernel) -> bool:
+    def exposure(self, seconds: np.ndarray) -> np.ndarray:
+        """How many runs of each kind add to the whole: those that are hidden do not."""
+        exposed = np.zeros(len(self.works))
+        for kernel, _, held in self.timeline(seconds).totals():
+            exposed[self.kinds[kernel]] += held
+        return exposed / seconds
+
+    def is_overlapped(self, kernel: Kernel) -> bool:
         return kernel.is_async and self.where.device.platform == "tpu"
 
 

@@ -1,0 +1,95 @@
+"""What a user is told of each kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tpugraphs.data.hlo.kernels import Kernel
+from tpugraphs.timing.device_model import Prediction
+from tpugraphs.timing.roofline import Roofline
+from tpugraphs.timing.work import UNITS, Work
+from tpugraphs.timing.workload import Workload
+
+BOUNDS = tuple(unit for unit in UNITS if unit != "launch")
+
+
+@dataclass(frozen=True)
+class KernelEstimate:
+    """One kernel, or several that do the same work for the same line of source.
+
+    Attributes:
+        name: in the HLO.
+        opcode, shape: of the op that says most about it.
+        source: the user's "file:line", if the program says it.
+        seconds: of one run.
+        count: its runs in one call of the program.
+        total_seconds: what these add to the call. Less than `seconds * count` where they overlap
+            with other work.
+        bound: "matrix", "vector", "memory" or "network".
+        padding_waste: the share of its work on the matrix unit, if that bounds it, or else of its
+            bytes, that is padding.
+        flops, bytes: of one run, without padding. Only matmuls and convolutions count as FLOPs.
+        unknown: nothing tells what it computes, so `seconds` is only the time to move its bytes.
+    """
+
+    name: str
+    opcode: str
+    shape: str
+    source: str | None
+    seconds: float
+    count: int
+    total_seconds: float
+    bound: str
+    padding_waste: float
+    flops: float
+    bytes: float
+    unknown: bool
+
+
+def kernel_rows(workload: Workload, roofline: Roofline, found: Prediction) -> list[KernelEstimate]:
+    """Those that add most come first."""
+    groups: dict[tuple[Work, str | None], list[Any]] = {}
+    for kernel, runs, exposed in found.timeline.totals():
+        key = workload.works[workload.kinds[kernel]], kernel.source
+        group = groups.setdefault(key, [kernel, 0, 0, 0])
+        group[1] += runs
+        group[2] += runs * found.seconds[workload.kinds[kernel]]
+        group[3] += exposed
+    bounds = bounds_of(roofline, workload)
+    rows = [
+        KernelEstimate(
+            **identity(kernel),
+            seconds=float(seconds / runs),
+            count=round(runs),
+            total_seconds=exposed,
+            bound=bounds[kind := workload.kinds[kernel]],
+            padding_waste=_padding_waste(work, bounds[kind]),
+            flops=float(work.flops),
+            bytes=float(work.bytes),
+            unknown=bool(work.unknown and not found.is_recalled[kind]),
+        )
+        for (work, _), (kernel, runs, seconds, exposed) in groups.items()
+        if runs
+    ]
+    return sorted(rows, key=lambda row: -row.total_seconds)
+
+
+def identity(kernel: Kernel) -> dict[str, Any]:
+    hero = kernel.hero
+    return {
+        "name": kernel.op.name,
+        "opcode": hero.opcode,
+        "shape": str(hero.shape),
+        "source": kernel.source,
+    }
+
+
+def bounds_of(roofline: Roofline, workload: Workload) -> list[str]:
+    """For each kind, the unit that is busy longest."""
+    busiest = roofline.by_unit(workload.terms)[:, : len(BOUNDS)].argmax(axis=1)
+    idle = ~workload.terms[:, :-1].any(axis=1)
+    return ["memory" if is_idle else BOUNDS[unit] for unit, is_idle in zip(busiest, idle, strict=True)]
+
+
+def _padding_waste(work: Work, bound: str) -> float:
+    used, padded = (work.flops, work.padded_flops) if bound == "matrix" else (work.bytes, work.padded_bytes)
+    return max(0.0, 1 - used / padded) if padded else 0.0

@@ -1,0 +1,153 @@
+"""Profiles as labels: which device each is of, and what it says of each kind of kernel."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from tpugraphs.data.profiles.profile import Profile
+from tpugraphs.errors import InputError, concerning, first_few, warn
+from tpugraphs.timing.devices import Slice, device_of_kind, known_devices, slice_named
+from tpugraphs.timing.roofline import Labels, Roofline
+from tpugraphs.timing.work import Workbook
+from tpugraphs.timing.workload import Workload, measured_workload
+
+# A device's labels share their faults, so many of them say little more than this many would.
+_MOST_WEIGHT = 60
+
+
+class Measurements:
+    """The profiled workloads of one device. Arrays run over the kinds of kernel of each in turn.
+
+    Attributes:
+        shares: how much of its program's time each kind takes.
+        is_timed: whether a kind has a time of its own, or is part of a program that has only a
+            total.
+    """
+
+    def __init__(self, workloads: Sequence[Workload]) -> None:
+        self.workloads = workloads
+        self.platform = workloads[0].where.device.platform
+        self.works = [work for workload in workloads for work in workload.works]
+        self.terms = np.vstack([workload.terms for workload in workloads])
+        self.places = np.vstack([workload.places for workload in workloads])
+        self.surroundings = np.vstack([workload.surroundings for workload in workloads])
+        self._measured = np.concatenate([workload.measured for workload in workloads])
+        self._owners = np.repeat(np.arange(len(workloads)), [len(w.works) for w in workloads])
+        self.is_known = np.array([not work.unknown for work in self.works], bool)
+        self.is_timed = np.isfinite(self._measured)
+
+        expected = Roofline.expected(self.platform)
+        by_workload = [(each, expected.seconds(each.terms)) for each in workloads]
+        self._exposure = np.concatenate([each.exposure(guess) for each, guess in by_workload])
+        self._totals = np.array([_total_alone(workload) for workload in workloads])
+        runs = np.concatenate([workload.runs * workload.counts for workload in workloads])
+        guessed = self._exposure * expected.seconds(self.terms) * (self._totals[self._owners] > 0)
+        seconds = np.where(self.is_timed, runs * self._measured, guessed)
+        self.shares = seconds / np.maximum(np.bincount(self._owners, seconds), 1e-30)[self._owners]
+
+    @cached_property
+    def labels(self) -> Labels:
+        """One for each timed kind of known work, and one for each program that has only a total."""
+        kinds, programs = np.flatnonzero(self.is_timed & self.is_known), np.flatnonzero(self._totals)
+        counts = [sparse.eye_array(len(self.works), format="csr")[kinds], self._runs[programs]]
+        weights = np.append(np.sqrt(self.shares[kinds]), np.ones(len(programs)))
+        return Labels(
+            self.terms,
+            sparse.csr_array(sparse.vstack(counts)),
+            np.arange(len(weights)) >= len(kinds),
+            np.append(self._measured[kinds], self._totals[programs]),
+            weights * min(1, _MOST_WEIGHT / max(1, weights.sum())),
+        )
+
+    def seconds(self, predicted: np.ndarray, dispatch: float) -> np.ndarray:
+        """Of each kind. Where there is only a total, it is divided as `predicted` divides it."""
+        in_kernels = np.maximum(self._totals - dispatch, self._totals / 4)
+        scales = in_kernels / np.maximum(self._runs @ predicted, 1e-30)
+        return np.where(self.is_timed, self._measured, predicted * scales[self._owners])
+
+    @cached_property
+    def _runs(self) -> sparse.csr_array:
+        """`[workloads, kinds]`."""
+        places = self._owners, np.arange(len(self.works))
+        return sparse.csr_array((self._exposure, places), (len(self.workloads), len(self.works)))
+
+
+def by_device(workloads: Iterable[Workload]) -> dict[str, list[Workload]]:
+    groups = defaultdict(list)
+    for workload in workloads:
+        groups[workload.where.device.name].append(workload)
+    return groups
+
+
+def workloads_of(profiles: Iterable[Profile], device: str | None = None) -> list[Workload]:
+    """`device` is for profiles that do not name theirs, and gives the topology of those that do."""
+    given = slice_named(device) if device else None
+    books: dict[Slice, Workbook] = {}
+    workloads, unnamed = [], []
+    for profile in profiles:
+        with concerning(profile.name[:80]):
+            if where := _slice_of(profile, given):
+                workloads.append(measured_workload(profile, where, books))
+            else:
+                unnamed.append(profile)
+    if unnamed:
+        workloads += _on_likeliest_device(unnamed, books)
+    return [workload for workload in workloads if workload.works]
+
+
+def _total_alone(workload: Workload) -> float:
+    """The program's seconds if its kernels have none, and else 0."""
+    profile = workload.profile
+    return (profile.seconds or 0) if profile and not profile.timings else 0
+
+
+def _slice_of(profile: Profile, given: Slice | None) -> Slice | None:
+    if not profile.device:
+        return given
+    name, has_topology, _ = profile.device.partition(":")
+    own = device_of_kind(name)
+    if given and (own is None or own is given.device or own.name == given.device.platform):
+        return given
+    if own is None:
+        raise InputError(
+            f"was measured on {profile.device[:80]!r}, which is not known. Name the most similar "
+            f"device with --device (in Python, device=): {', '.join(known_devices())}."
+        )
+    if given:
+        warn(f"{profile.name[:80]} was measured on {own.name}, so it is not taken for {given}.")
+    return slice_named(profile.device) if has_topology else Slice(own)
+
+
+def _on_likeliest_device(profiles: list[Profile], books: dict[Slice, Workbook]) -> list[Workload]:
+    """The compiler's marks tell the platform, and the times themselves which of its devices."""
+    workloads = []
+    for platform in dict.fromkeys(map(_platform_of, profiles)):
+        own = [profile for profile in profiles if _platform_of(profile) == platform]
+        tries = [
+            [measured_workload(profile, Slice(device), books) for profile in own]
+            for device in known_devices().values()
+            if device.platform == platform
+        ]
+        workloads += (best := min(tries, key=_misfit))
+        warn(
+            f"No device is named in {first_few([profile.name[:80] for profile in own])}. The times "
+            f"are most like {best[0].where.device.name}'s. Name it with --device (in Python, device=)."
+        )
+    return workloads
+
+
+def _platform_of(profile: Profile) -> str:
+    ops = [kernel.op for kernel in profile.timings]
+    if any(shape.tile for op in ops for shape in op.shapes):
+        return "tpu"
+    is_gpu = any(op.proto.fusion_kind == b"kInput" or b"queue" in op.proto.backend_config for op in ops)
+    return "gpu" if is_gpu else "cpu"
+
+
+def _misfit(workloads: list[Workload]) -> float:
+    measurements = Measurements(workloads)
+    errors = Roofline.expected(measurements.platform).errors(measurements.labels)
+    return float(np.abs(errors) @ measurements.labels.weights**2)

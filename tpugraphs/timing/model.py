@@ -1,0 +1,126 @@
+"""The time model that users load, update and save."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from tpugraphs.data.profiles.loading import ProfileSource, load_profiles
+from tpugraphs.errors import InputError
+from tpugraphs.files import StrPath
+from tpugraphs.timing import evaluation, fitting, storage
+from tpugraphs.timing.device_model import DeviceModel
+from tpugraphs.timing.devices import Device
+from tpugraphs.timing.measurements import by_device, workloads_of
+from tpugraphs.timing.workload import Workload
+
+PRETRAINED = Path(__file__).parents[1] / "pretrained" / "time"
+
+
+class TimeModel:
+    """Predicts how long kernels take, on each device that it has learned about.
+
+    For any other device it answers as the pretrained model does. `TimeModel.pretrained()` knows
+    TPUs, and `tpugraphs calibrate` makes one that knows this machine.
+    """
+
+    def __init__(self, devices: Mapping[str, DeviceModel] | None = None) -> None:
+        self._devices = dict(devices or {})
+
+    @classmethod
+    def load(cls, folder: StrPath) -> Self:
+        """Reads a folder that `save`, `tpugraphs calibrate` or `tpugraphs train` wrote."""
+        return cls(storage.read(Path(folder).expanduser()))
+
+    @classmethod
+    def pretrained(cls) -> Self:
+        """The model in the package. Its card says what it was checked on."""
+        return cls(_pretrained())
+
+    @classmethod
+    def train(
+        cls,
+        profiles: ProfileSource,
+        *,
+        device: str | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> Self:
+        """A model that has learned from these profiles alone.
+
+        Args:
+            profiles: as for `load_profiles`.
+            device: for profiles that do not name theirs, as in "tpu-v5p:2x2x1".
+            steps: of the network's training. By default, in proportion to the kernels.
+            seed: fixes all that is random.
+            progress: shows a progress bar.
+        """
+        if steps is not None and steps < 1:
+            raise InputError(f"steps is {steps}. Give 1 or more.")
+        training = fitting.Training(steps, seed, progress)
+        return cls(fitting.fitted(_workloads(profiles, device, progress), training))
+
+    def update(
+        self, profiles: ProfileSource, *, device: str | None = None, progress: bool = False
+    ) -> Self:
+        """Learns from these profiles too, in place, and returns itself. One is enough.
+
+        The arguments are those of `train`.
+        """
+        training = fitting.Training(progress=progress)
+        learn(self, _workloads(profiles, device, progress), training)
+        return self
+
+    def evaluate(self, profiles: ProfileSource, *, device: str | None = None) -> pd.DataFrame:
+        """Predicted beside measured seconds, with a row for each timed kernel."""
+        programs = [compared(self, each) for each in _workloads(profiles, device, False)]
+        return pd.DataFrame(
+            {"program": program["name"], **kernel}
+            for program in programs
+            for kernel in program["kernels"]
+        )
+
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+        """Writes no name, path or other text of any profile."""
+        storage.write(Path(folder).expanduser(), self._devices, overwrite=overwrite)
+
+    @property
+    def devices(self) -> dict[str, int]:
+        """How many programs it has learned from, by device."""
+        return {name: model.programs for name, model in self._devices.items() if model.programs}
+
+    def __repr__(self) -> str:
+        return f"TimeModel({self.devices})"
+
+
+def device_model(model: TimeModel, device: Device) -> DeviceModel:
+    own, shipped = model._devices, _pretrained()
+    return (
+        own.get(device.name)
+        or fitting.model_for(shipped, device.name)
+        or fitting.model_for(own, device.name)
+        or DeviceModel.untrained(device.platform)
+    )
+
+
+def learn(model: TimeModel, workloads: list[Workload], training: fitting.Training) -> None:
+    model._devices |= {
+        name: fitting.updated(device_model(model, own[0].where.device), own, training)
+        for name, own in by_device(workloads).items()
+    }
+
+
+def compared(model: TimeModel, workload: Workload) -> evaluation.Compared:
+    return evaluation.compared(device_model(model, workload.where.device), workload)
+
+
+@cache
+def _pretrained() -> dict[str, DeviceModel]:
+    return storage.read(PRETRAINED)
+
+
+def _workloads(profiles: ProfileSource, device: str | None, progress: bool) -> list[Workload]:
+    return workloads_of(load_profiles(profiles, progress=progress), device)

@@ -1,0 +1,83 @@
+"""What a model knows from kernels like the one at hand, by their places (see `places_of`)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from tpugraphs.timing.features import PLACE_WIDTH
+from tpugraphs.timing.roofline import Roofline
+from tpugraphs.timing.work import TERMS
+
+_GRID = 0.5  # Places closer than this are kept as one.
+_NEIGHBOURS, _BANDWIDTH = 8, 0.35
+_DOUBT = 0.1  # The weight of the belief that the model is right as it is.
+_SAME = 0.02
+MOST_REMEMBERED = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Territory:
+    """Where the kernels lie that a model has learned from."""
+
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, places: np.ndarray) -> "Territory":
+        _, firsts = np.unique(np.round(places / _GRID), axis=0, return_index=True)
+        return cls(places[firsts])
+
+    def familiarity(self, places: np.ndarray, reach: float) -> np.ndarray:
+        """1 within it, a half at `reach` from it, and soon 0 beyond."""
+        distances, _ = self._tree.query(places, eps=0.1, distance_upper_bound=3 * reach)
+        return 1 / (1 + (distances / reach) ** 4)
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.places)
+
+
+@dataclass(frozen=True, eq=False)
+class Remembered:
+    """Measured kernels, by which others like them are corrected.
+
+    Attributes:
+        seconds: what the roofline should have said of each, given the network's correction.
+        weights: up to 1, for a kernel that was timed by itself.
+    """
+
+    places: np.ndarray
+    terms: np.ndarray
+    seconds: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def nothing(cls) -> "Remembered":
+        return cls(np.zeros((0, PLACE_WIDTH)), np.zeros((0, len(TERMS))), np.zeros(0), np.zeros(0))
+
+    def followed_by(self, later: "Remembered") -> "Remembered":
+        """A kernel that was measured again is remembered by its later time."""
+        is_kept = later._tree.query(self.places)[0] > _SAME
+        pairs = zip(self.arrays.values(), later.arrays.values(), strict=True)
+        return Remembered(
+            *(np.concatenate([old[is_kept], new])[-MOST_REMEMBERED:] for old, new in pairs)
+        )
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ("places", "terms", "seconds", "weights")}
+
+    def recall(self, places: np.ndarray, roofline: Roofline) -> tuple[np.ndarray, np.ndarray]:
+        """The logarithm of a correction for each place, and how sure it is, from 0 to 1."""
+        distances, found = self._tree.query(places, _NEIGHBOURS, distance_upper_bound=4 * _BANDWIDTH)
+        # The tree gives the index past the end where there is no neighbour.
+        errors = np.append(np.log(self.seconds / roofline.seconds(self.terms)), 0)[found]
+        weights = np.append(self.weights, 0)[found] * np.exp(-0.5 * (distances / _BANDWIDTH) ** 2)
+        weights *= 1 + 4 * (distances < _SAME)  # The very same kernel outweighs its likes.
+        total = weights.sum(axis=1) + _DOUBT
+        return (weights * errors).sum(axis=1) / total, 1 - _DOUBT / total
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.places)

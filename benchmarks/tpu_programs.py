@@ -21,8 +21,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tpugraphs.data.profiles.loading import load_profiles
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.timing.devices import slice_named
+from tpugraphs.timing.measurements import workloads_of
 from tpugraphs.timing.planning import plan_of
 from tpugraphs.timing.sources import simulated_mesh, source_of
+from tpugraphs.timing.workload import Workload
 
 
 def timings() -> Path:
@@ -166,6 +168,14 @@ def recorded() -> Iterator[tuple[str, list[Profile]]]:
         ("7x inference", "tpu-7x", timings() / "tpu7x"),
     ]:
         yield name, [replace(profile, device=device) for profile in load_profiles(path)]
+
+
+@cache
+def sources() -> dict[str, list[Workload]]:
+    """All that the pretrained time model learns from."""
+    profiles = {"v6e programs": v6e_programs(), "v4 programs": v4_programs(), **dict(recorded())}
+    profiles["collectives"] = collectives()
+    return {name: workloads_of(own) for name, own in profiles.items()}
 
 
 def _array(dtype: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:

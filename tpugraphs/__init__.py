@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tpugraphs.data.configs import Configs as Configs
     from tpugraphs.data.graph import Graph as Graph
     from tpugraphs.data.loading import load as load, load_all as load_all
+    from tpugraphs.data.profiles.loading import load_profiles as load_profiles
+    from tpugraphs.data.profiles.profile import Profile as Profile
     from tpugraphs.data.record import Record as Record
     from tpugraphs.data.tfgnn import (
         from_graph_tensor as from_graph_tensor,
@@ -39,6 +41,10 @@ if TYPE_CHECKING:
     from tpugraphs.models.network import ModelSettings as ModelSettings, Network as Network
     from tpugraphs.models.predictor import Ensemble as Ensemble, Predictor as Predictor
     from tpugraphs.sharing.batch import Batch as Batch
+    from tpugraphs.timing.estimate import Estimate as Estimate, estimate as estimate
+    from tpugraphs.timing.kernel_rows import KernelEstimate as KernelEstimate
+    from tpugraphs.timing.model import TimeModel as TimeModel
+    from tpugraphs.timing.sources import simulated_mesh as simulated_mesh
     from tpugraphs.training.run import train as train
     from tpugraphs.tuning.collection import collect as collect
     from tpugraphs.tuning.space import (
@@ -53,6 +59,8 @@ _NAMES = {
     "data.configs": "Configs",
     "data.graph": "Graph",
     "data.loading": "load load_all",
+    "data.profiles.loading": "load_profiles",
+    "data.profiles.profile": "Profile",
     "data.record": "Record",
     "data.tfgnn": "from_graph_tensor graph_schema to_graph_tensor",
     "errors": "DivergenceError InputError",
@@ -70,6 +78,10 @@ _NAMES = {
     "models.network": "ModelSettings Network",
     "models.predictor": "Ensemble Predictor",
     "sharing.batch": "Batch",
+    "timing.estimate": "Estimate estimate",
+    "timing.kernel_rows": "KernelEstimate",
+    "timing.model": "TimeModel",
+    "timing.sources": "simulated_mesh",
     "training.run": "train",
     "tuning.collection": "collect",
     "tuning.space": "LayoutSpace SearchSpace load_tuned",

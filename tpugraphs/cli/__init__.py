@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tpugraphs
-from tpugraphs.cli import data, kaggle, ranking, training, tuning
+from tpugraphs.cli import data, kaggle, ranking, timing, training, tuning
 from tpugraphs.cli.output import NoticeHandler, report_failure, show_warning
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    timing.estimate,
+    timing.calibrate,
     tuning.demo,
     data.download,
     data.inspect,
@@ -49,7 +51,7 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Predict which layout and tile configs of a TPU/XLA graph are fast."""
+    """Predict how long XLA programs take, and which of their layouts and tiles are fast."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tpugraphs.cli import options
+from tpugraphs.cli import options, profiles
 from tpugraphs.cli.output import figure, notice, print_json, print_table, printable
 from tpugraphs.progress import tracked
 
@@ -67,13 +67,17 @@ def download(
 
 
 def inspect(
-    paths: options.Paths = None,
+    paths: options.PathsOrProfiles = None,
     collection: options.Collection = None,
     split: options.Split = None,
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
 ) -> None:
-    """Describe records, and warn of labels that cannot be trusted."""
+    """Describe records or profiles, and warn of labels that cannot be trusted."""
+    if profiles.are_profiles(paths, None):
+        profiles.refuse(collection=collection, split=split)
+        profiles.inspect(paths, skip_bad, as_json)
+        return
     from tpugraphs.data.loading import each_record
     from tpugraphs.evaluation.audit import audit
 

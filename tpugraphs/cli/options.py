@@ -21,6 +21,15 @@ Paths = Annotated[
         readable=False,
     ),
 ]
+PathsOrProfiles = Annotated[
+    list[Path] | None,
+    Argument(
+        metavar="[PATH]...",
+        help="Records (.npz, .pb, HLO, StableHLO), or profiles (.xplane.pb, trace.json.gz, XProf's "
+        "tables, NAME.times.csv), or folders. By default, $TPUGRAPHS_DATA.",
+        readable=False,
+    ),
+]
 Collection = Annotated[
     str | None,
     Option("--collection", metavar="NAME", help="Only this one, such as layout:xla:default."),
@@ -34,6 +43,14 @@ Model = Annotated[
         metavar="DIR|NAME",
         help="A folder that train wrote, or file.py:name for any predictor. By default, the "
         "pretrained model that suits each record: layout, or layout-random.",
+    ),
+]
+Device = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="NAME[:TOPOLOGY]",
+        help="What the profiles were measured on, if they do not say.",
     ),
 ]
 Network = Annotated[
@@ -111,3 +128,15 @@ def model(given: str, network: str | None, features: list[str] | None) -> "tg.Co
     if given in pretrained_names() and not Path(given, "model.json").exists():
         return tg.CostModel.pretrained(given)
     return tg.CostModel.load(given, network=network, features=features or ())
+
+
+def is_time_model(given: str) -> bool:
+    folder = Path(given).expanduser()
+    return (folder / "time-model.json").exists() or (given == "time" and not folder.exists())
+
+
+def time_model(given: str | None) -> "tg.TimeModel":
+    """The pretrained one is called "time"."""
+    if not given or (given == "time" and not Path(given).exists()):
+        return tg.TimeModel.pretrained()
+    return tg.TimeModel.load(given)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tpugraphs as tg
-from tpugraphs.cli import options
+from tpugraphs.cli import options, profiles
 from tpugraphs.cli.output import (
     metric_cells,
     metric_titles,
@@ -77,7 +77,7 @@ def rank(
 
 
 def evaluate(
-    paths: options.Paths = None,
+    paths: options.PathsOrProfiles = None,
     model: options.Model = None,
     network: options.Network = None,
     features: options.Features = None,
@@ -94,9 +94,16 @@ def evaluate(
     plots: Annotated[
         Path | None, Option(metavar="DIR", help="Save pictures of the results here.")
     ] = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a model's ranking with measured runtimes."""
+    """Compare a model's ranking of records, or its times for profiles, with what was measured."""
+    if profiles.are_profiles(paths, device, model):
+        profiles.refuse(
+            network=network, feature=features, collection=collection, split=split, indices=indices
+        )
+        profiles.evaluate(paths, device, skip_bad, model, plots, as_json)
+        return
     records = options.records(paths, collection, split)
     choose = options.ModelChoice(model, network, features)
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import tpugraphs as tg
-from tpugraphs.cli import options
+from tpugraphs.cli import options, profiles
 from tpugraphs.cli.compilation import use_compilation_cache
 from tpugraphs.cli.output import (
     metric_cells,
@@ -87,7 +87,7 @@ def joined(distributed: bool, **arguments: Any) -> Iterator[None]:
 
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="Where the model is written.")],
-    paths: options.Paths = None,
+    paths: options.PathsOrProfiles = None,
     collection: options.Collection = None,
     split: options.Split = None,
     skip_bad: options.SkipBad = False,
@@ -115,9 +115,16 @@ def train(
     process_id: Index = None,
     local_device_ids: DeviceIds = None,
     cluster_detection_method: Detection = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a model on labelled records."""
+    """Train a ranking model on labelled records, or a time model on profiles."""
+    if profiles.are_profiles(paths, device, init):
+        profiles.refuse(collection=collection, split=split, valid=valid, resume=resume)
+        profiles.refuse(recipe=recipe, network=network, loss=loss, feature=features, set=assignments)
+        profiles.refuse(distributed=distributed, coordinator_address=coordinator_address)
+        profiles.train(paths, device, skip_bad, init, steps, seed, out, overwrite, as_json)
+        return
     records = options.records(paths, collection, split)
     held_out = tg.load_all(valid) if valid else None
 
@@ -173,7 +180,7 @@ def _report(model: "tg.CostModel", out: Path, as_json: bool) -> None:
 
 
 def crossval(
-    paths: options.Paths = None,
+    paths: options.PathsOrProfiles = None,
     collection: options.Collection = None,
     split: options.Split = None,
     skip_bad: options.SkipBad = False,
@@ -186,8 +193,14 @@ def crossval(
         Option(metavar="K", help="Groups of programs. By default, one program is left out."),
     ] = None,
     seeds: Annotated[
-        int, Option(metavar="N", min=1, max=1000, help="Train with seeds 0 to N-1.")
-    ] = 3,
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=1000,
+            help="Train with seeds 0 to N-1. By default 3, or 1 for profiles.",
+        ),
+    ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="PROGRAM", help="Run only this program's fold.")
     ] = None,
@@ -197,9 +210,16 @@ def crossval(
     features: options.Features = None,
     assignments: options.Assignments = None,
     steps: options.Steps = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a recipe on programs left out of training."""
+    """Measure a recipe, or a time model, on programs left out of training."""
+    if profiles.are_profiles(paths, device):
+        profiles.refuse(collection=collection, split=split)
+        profiles.refuse(recipe=recipe, network=network, loss=loss, feature=features, set=assignments)
+        profiles.crossval(paths, device, skip_bad, folds, only or (), steps, seeds or 1, out, as_json)
+        return
+    seeds = seeds or 3
     files = options.records(paths, collection, split)
 
     from tpugraphs.evaluation.crossval import summarise

@@ -18,7 +18,7 @@ from tpugraphs.data.hlo import messages
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.files import StrPath
 from tpugraphs.timing import jax_internals
-from tpugraphs.timing.devices import MOST_CHIPS, Slice, device_of_kind, known_devices
+from tpugraphs.timing.devices import MOST_CHIPS, Slice, device_of_kind, known_devices, slice_named
 
 
 class Source(NamedTuple):
@@ -50,10 +50,25 @@ def simulated_mesh(**axes: int) -> Mesh:
         raise InputError("a mesh needs axes with whole sizes from 1 up, as in data=4, model=2.")
     if (count := prod(axes.values())) > MOST_CHIPS:
         raise InputError(f"the mesh has {count:,} devices, above the limit of {MOST_CHIPS:,}.")
-    return mesh_of(jax_internals.simulated_devices(int(count)), axes)
+    return _mesh_of(jax_internals.simulated_devices(int(count)), axes)
 
 
-def mesh_of(devices: Sequence[Any], axes: dict[str, int]) -> Mesh:
+def mesh_for(axes: dict[str, int], device: str | None) -> Mesh:
+    """Of this machine's devices if they are the ones meant, and else simulated."""
+    where, count = slice_named(device) if device else local_slice(), prod(axes.values())
+    if where.topology and count != where.size:
+        _refuse_mesh(count, where)
+    if _is_present(where, count):
+        return _mesh_of(jax.devices()[:count], axes)
+    if not device:
+        raise InputError(
+            f"the mesh has {count:,} devices, but this machine has {jax.device_count():,}. Name a "
+            "slice, as in --device tpu-v5e:4x4."
+        )
+    return simulated_mesh(**axes)
+
+
+def _mesh_of(devices: Sequence[Any], axes: dict[str, int]) -> Mesh:
     grid = np.array(devices).reshape(*axes.values())
     return Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
 
@@ -93,10 +108,14 @@ def source_of(program: Any, args: Sequence[Any], where: Slice) -> Source:
 
 def require_fit(devices: int, where: Slice) -> None:
     if where.topology and devices > 1 and devices != where.size:
-        raise InputError(
-            f"the mesh has {devices:,} devices, but the slice {where} has {where.size:,}. Change "
-            "one of them, or name the device without a topology."
-        )
+        _refuse_mesh(devices, where)
+
+
+def _refuse_mesh(devices: int, where: Slice) -> None:
+    raise InputError(
+        f"the mesh has {devices:,} devices, but the slice {where} has {where.size:,}. Change "
+        "one of them, or name the device without a topology."
+    )
 
 
 def compiled_for(module: Any) -> str | None:

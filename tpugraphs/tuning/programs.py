@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.parts import import_file
@@ -87,9 +88,14 @@ def target_name(target: str) -> str:
     return f"{Path(file).stem}.{name}"
 
 
-def load_target(target: str, arguments_name: str | None) -> Program:
-    """`name` takes nothing and returns `(function, args)`; or `arguments_name` gives its args."""
+def load_target(target: str, arguments_name: str | None, mesh: Mesh | None = None) -> Program:
+    """`name` returns `(function, args)`; or `arguments_name` gives its args.
+
+    Whichever of them makes the args takes nothing, or else the `mesh`.
+    """
     if target in BUILT_IN:
+        if mesh is not None:
+            raise InputError("is not sharded, so it takes no --mesh. Give your own file.py:name.")
         return BUILT_IN[target]()
     file, _, name = target.rpartition(":")
     module = import_file(path := Path(file).expanduser().resolve())
@@ -97,10 +103,12 @@ def load_target(target: str, arguments_name: str | None) -> Program:
     program = _member(module, name)
     if arguments_name is not None:
         args = _member(module, arguments_name)
-        args = args() if inspect.isfunction(args) else args
+        args = _called(args, mesh) if inspect.isfunction(args) else args
         program = program, args if isinstance(args, tuple) else (args,)
-    elif callable(program) and _needs_no_arguments(program):
-        program = program()
+    elif callable(program) and (mesh is not None or _takes(program)):
+        program = _called(program, mesh)
+    elif callable(program) and _takes(program, mesh=None):
+        raise InputError(f"{name} takes a mesh. Give one to estimate, as in --mesh data=4,model=2.")
     match program:
         case (function, tuple() | list() as args) if callable(function):
             return function, tuple(args)
@@ -136,9 +144,19 @@ def _member(module: Any, name: str) -> Any:
     return getattr(module, name)
 
 
-def _needs_no_arguments(function: Any) -> bool:
+def _called(maker: Callable[..., Any], mesh: Mesh | None) -> Any:
+    if mesh is None:
+        return maker()
+    if _takes(maker, mesh=mesh):
+        return maker(mesh=mesh)
+    if _takes(maker, mesh):
+        return maker(mesh)
+    raise InputError("with --mesh, the function that makes the arguments must take the mesh alone.")
+
+
+def _takes(function: Any, *args: Any, **keywords: Any) -> bool:
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function).bind(*args, **keywords)
     except (TypeError, ValueError):
         return False
     return True

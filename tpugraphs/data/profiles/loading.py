@@ -49,7 +49,8 @@ def load_profiles(
 def holds_profiles(path: Path) -> bool:
     """By the names of files alone. The dataset's protobufs are records first."""
     if path.is_dir():
-        return any(map(_form, files_under(path)))
+        files = files_under(path)
+        return any(map(_form, files)) and not any(file.suffix == ".npz" for file in files)
     return bool(_form(path)) or _unpacked_name(path).endswith((".json", ".csv"))
 
 

@@ -1,0 +1,82 @@
+"""The time model's errors on TPU measurements that were left out of it.
+
+    python -m benchmarks.time_tpu
+
+Each fit is from scratch, on all that the pretrained model learns from but the part that is judged.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchmarks.commands import require
+from benchmarks.tpu_programs import sources
+from tpugraphs.cli.output import figure, print_table
+from tpugraphs.timing import crossval, fitting
+from tpugraphs.timing.evaluation import Compared, summary
+from tpugraphs.timing.workload import Workload
+
+
+def judged(folds: Sequence[Sequence[Workload]]) -> list[Compared]:
+    """Other devices share only their rooflines, so their networks need no training."""
+    everything = [workload for own in sources().values() for workload in own]
+    found = []
+    for fold in folds:
+        devices = {workload.where.device.name for workload in fold}
+        training = fitting.Training(None if devices & {"tpu-v4", "tpu-7x"} else 1)
+        found += crossval.left_out(everything, [fold], training)
+    return found
+
+
+def errors(programs: Sequence[Compared], key: str = "seconds") -> np.ndarray:
+    return np.array([dict(each)[key] / each["measured_seconds"] - 1 for each in programs])  # type: ignore[operator]
+
+
+def print_each(programs: Sequence[Compared]) -> None:
+    columns = errors(programs), errors(programs, "analytic_seconds")
+    rows = zip(programs, *columns, strict=True)
+    print_table(
+        ["left out", "model", "analytic bound"],
+        ([each["name"], f"{ours:+.0%}", f"{bound:+.0%}"] for each, ours, bound in rows),
+    )
+
+
+def main() -> None:
+    given = sources()
+    by_shape = crossval.folds_of(given["v4 programs"], 4, lambda name: name.split()[1])
+    results = {
+        "v6e programs, each": judged([[each] for each in given["v6e programs"]]),
+        "v4 programs, by shape": judged(by_shape),
+        "collectives, each": judged([[each] for each in given["collectives"]]),
+        **{f"{name}, whole": judged([given[name]]) for name in WHOLE},
+        "v4, all of it": judged([given["v4 programs"] + given["v4 profiles"]]),
+    }
+    print_each(results["v6e programs, each"] + results["v5p step, whole"])
+    rows = []
+    for name, programs in results.items():
+        for part, figures in summary(programs).items():
+            keys = ("median_error", "mean_error", "analytic_median_error", "analytic_mean_error")
+            cells = [figure(figures.get(key), ".1%") for key in (*keys, "coverage")]
+            rows += [[f"{name}: {part}", f"{figures['count']:,}", *cells]] * bool(figures["count"])
+    titles = ["count", "median", "mean", "bound's median", "bound's mean", "in interval"]
+    print_table(["left out", *titles], rows)
+
+    v6e, v4, collectives, v5p = (
+        np.abs(errors(results[name]))
+        for name in ("v6e programs, each", "v4 programs, by shape", "collectives, each", "v5p step, whole")
+    )
+    require(
+        {
+            "v6e mean of at most 12%": v6e.mean() <= 0.12,
+            "no v6e program over 35%": v6e.max() <= 0.35,
+            "v4 median of at most 5%": np.median(v4) <= 0.05,
+            "v5p step within 20%": v5p.max() <= 0.2,
+            "collectives' median of at most 15%": np.median(collectives) <= 0.15,
+        }
+    )
+
+
+WHOLE = ("v5p step", "v3 kernels", "v6e profile", "7x inference")
+
+if __name__ == "__main__":
+    main()

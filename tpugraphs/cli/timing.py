@@ -1,0 +1,189 @@
+"""The commands for absolute times: `estimate` and `calibrate`."""
+
+import re
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.output import notice, print_json, print_table, printable
+from tpugraphs.cli.profiles import print_errors, print_programs
+from tpugraphs.cli.tuning import TARGET_HELP, Arguments
+from tpugraphs.errors import InputError
+from tpugraphs.files import make_folder
+from tpugraphs.timing.units import duration
+
+_ROUTES = {
+    "compiled": "The kernels and their order are the compiler's own.",
+    "predicted": "The kernels and their order are predicted.",
+}
+_PICTURES = (".png", ".svg", ".pdf")
+_UNKNOWN_SHOWN = 5
+
+
+def estimate(
+    target: Annotated[
+        str,
+        Argument(
+            metavar="TARGET", help=f"{TARGET_HELP} Or an HLO or StableHLO file, or a dump folder."
+        ),
+    ],
+    device: Annotated[
+        str | None,
+        Option(
+            metavar="NAME[:TOPOLOGY]",
+            help="tpu-v3, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-7x, as in tpu-v5e:4x4. By "
+            "default, this machine.",
+        ),
+    ] = None,
+    mesh: Annotated[
+        str | None,
+        Option(metavar="AXIS=N,...", help="The target is called with this mesh, of Auto axes."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="DIR", help="A time model, as from calibrate. By default, the pretrained."),
+    ] = None,
+    arguments: Arguments = None,
+    top: Annotated[int, Option(metavar="N", min=0, help="How many kernels to list.")] = 10,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw a roofline and a breakdown: .png, .svg, .pdf.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto: .json, .json.gz.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict a program's time and memory, kernel by kernel, without running it."""
+    from tpugraphs.timing.devices import slice_named
+
+    if device:
+        slice_named(device)
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise InputError(f"--plot {plot}: name a file that ends in {', '.join(_PICTURES)}.")
+    if trace and not trace.name.endswith((".json", ".json.gz")):
+        raise InputError(f"--trace {trace}: name a file that ends in .json or .json.gz.")
+    for path in filter(None, (plot, trace)):
+        make_folder(path.expanduser().parent)
+    axes = _axes(mesh) if mesh is not None else None
+    found = _estimated(target, arguments, axes, device, options.time_model(model))
+    if plot:
+        from tpugraphs.evaluation.plots import save_figure
+
+        save_figure(found.plot(), plot.expanduser())
+        notice(f"Saved {plot}.")
+    if trace:
+        found.save_trace(trace)
+        notice(f"Saved {trace}, which https://ui.perfetto.dev opens.")
+    print_json(found.as_json()) if as_json else _print_estimate(found, top)
+
+
+def _axes(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9][0-9]{0,8})\s*", part) for part in text.split(",")]
+    axes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(axes) < len(pairs):
+        raise InputError(f"--mesh {text[:80]}: name each axis once, as in data=4,model=2.")
+    return axes
+
+
+def _estimated(
+    target: str,
+    arguments: str | None,
+    axes: dict[str, int] | None,
+    device: str | None,
+    model: "tg.TimeModel",
+) -> "tg.Estimate":
+    import jax
+
+    from tpugraphs.timing.sources import mesh_for
+    from tpugraphs.tuning.programs import BUILT_IN, load_target, running_users_code, target_name
+
+    if target not in BUILT_IN and (Path(target).expanduser().exists() or ":" not in target):
+        if target.endswith(".py"):
+            raise InputError(f"{target}: name the function too, as in {target}:name.")
+        if axes or arguments:
+            raise InputError(f"{target}: is already traced, so it takes no --mesh or --args.")
+        return tg.estimate(target, device=device, model=model)
+    name, mesh = target_name(target), mesh_for(axes, device) if axes else None
+    with running_users_code(target), jax.set_mesh(mesh) if mesh else nullcontext():
+        function, args = load_target(target, arguments, mesh)
+        return replace(tg.estimate(function, *args, device=device, model=model), name=name)
+
+
+def _print_estimate(found: "tg.Estimate", top: int) -> None:
+    for line in str(found).split("\n"):
+        print(printable(line))
+    parts = sorted(found.split.items(), key=lambda part: -part[1])
+    shares = [f"{name} {own / found.seconds:.0%}" for name, own in parts if own / found.seconds > 0.005]
+    print(f"Time by what bounds it: {', '.join(shares)}.\n")
+
+    rows = [
+        [
+            f"{kernel.opcode} {kernel.shape}",
+            duration(kernel.total_seconds),
+            f"{kernel.count:,}",
+            kernel.bound + "?" * kernel.unknown,
+            f"{kernel.padding_waste:.0%}",
+            PurePath(kernel.source or "-").name,
+        ]
+        for kernel in found.kernels[:top]
+    ]
+    if others := found.kernels[top:]:
+        total, count = sum(k.total_seconds for k in others), sum(k.count for k in others)
+        rows.append([f"{len(others):,} others", duration(total), f"{count:,}"])
+    print_table(["kernel", "time", "runs", "bound", "padding", "source"], rows, bool(others))
+
+    print(f"\n{_ROUTES[found.route]}")
+    if not found.checked:
+        print(f"The model has seen no measurement of a {found.device.partition(':')[0]}.")
+    for each in found.unknown[:_UNKNOWN_SHOWN]:
+        place = f" at {PurePath(each['source']).name}" if each["source"] else ""
+        print(printable(f"Unknown: {each['name']}{place}: {each['cause']}."))
+    if more := len(found.unknown[_UNKNOWN_SHOWN:]):
+        print(f"{more:,} more are unknown. --json lists them all.")
+
+
+def calibrate(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the model and profiles are written.")],
+    targets: Annotated[
+        list[str] | None,
+        Argument(metavar="[TARGET]...", help=f"Your own programs, to learn too: {TARGET_HELP}"),
+    ] = None,
+    arguments: Arguments = None,
+    minutes: Annotated[
+        float, Option(metavar="M", help="About how long it may take, with earlier runs in --out.")
+    ] = 10,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Profile programs on this machine, and fit a time model. The same command resumes."""
+    if not 0 < minutes <= 24 * 60 or seed < 0:
+        raise InputError("give --minutes above 0 and up to 1,440, and a --seed from 0 up.")
+    from tpugraphs.timing import calibration
+    from tpugraphs.timing.profiling import runnable
+    from tpugraphs.tuning.programs import load_target, running_users_code, target_name
+
+    names = {target: target_name(target) for target in targets or ()}
+    if len({*names.values()}) < len(names):
+        raise InputError("two targets have the same file name and function name. Rename one.")
+    own = []
+    for target, name in names.items():
+        with running_users_code(target):
+            own.append(runnable(name, *load_target(target, arguments)))
+    report = calibration.calibrate(out.expanduser(), own, minutes, seed, overwrite=overwrite)
+    print_json({"model": str(out), **report}) if as_json else _print_calibration(report, out)
+
+
+def _print_calibration(report: dict[str, Any], out: Path) -> None:
+    print(f"Profiled {report['programs']:,} programs, with {report['kernels']:,} kernels.")
+    print(printable(f"Measured on {report['machine']}.") + "\n")
+    print_errors(report["left_out"], "left out")
+    if report["targets"]:
+        print("\nYour programs, before the model learned them:\n")
+        print_programs(report["targets"])
+    print(f"\nUse it with: tpugraphs estimate TARGET --model {printable(str(out))}")

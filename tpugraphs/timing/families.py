@@ -30,8 +30,11 @@ class Dice:
         return options[self.rng.integers(len(options))]
 
     def size(self, least: float, most: float) -> int:
-        """Even on a log scale, and usually as round as people choose."""
-        size = math.exp(self.rng.uniform(math.log(least), math.log(most)))
+        """On a log scale, and usually as round as people choose.
+
+        Larger ones are likelier, since a tiny program's time is mostly that of the call.
+        """
+        size = least * (most / least) ** math.sqrt(self.rng.random())
         step = 2 ** max(int(math.log2(size)) - self.pick(0, 0, 1, 2, 20), 0)
         return max(round(size / step) * step, 1)
 

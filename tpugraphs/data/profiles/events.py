@@ -15,6 +15,8 @@ from tpugraphs.data.hlo.program import Op, Program
 from tpugraphs.data.profiles.profile import Profile, Timing, profile_of
 from tpugraphs.errors import InputError
 
+_BUSY = 200  # The weight of an op that works, against one that waits.
+
 
 class Spans:
     """Named stretches of time, in seconds. There may be tens of millions."""
@@ -100,11 +102,17 @@ def host_profile(device: str, program: Program, ops: Spans, finishes: Spans) -> 
     """
     names, runs, starts, durations = ops.columns()
     ends = _ends(ops, finishes)
-    kernels = {k.op.name for k in compiled_schedule(program.entry).walk() if not k.called}
+    kernels = {k.op.name: k for k in compiled_schedule(program.entry).walk() if not k.called}
     own = np.array([name in kernels for name in ops.numbers])[names] | (device != "cpu")
     if device == "cpu":
+        # A loop fusion's caller takes on what the other threads are too busy for, and then waits.
+        is_loop = [name in kernels and kernels[name].op.proto.fusion_kind == b"kLoop" for name in ops.numbers]
+        waits = np.where(is_loop, 1, _BUSY)[names[own]]
+        returns = (starts + durations)[own]
+        weights = np.append(np.full(len(waits), _BUSY), waits)
+        parts = _shared(np.append(starts[own], returns), np.append(returns, ends[own]), weights)
         durations = np.zeros(len(ops))
-        durations[own] = _shared(starts[own], ends[own])
+        durations[own] = parts.reshape(2, -1).sum(axis=0)
     timed, whole_runs = _timings(names[own], runs[own], durations[own])
     first, last = np.full(runs.max() + 1, np.inf), np.full(runs.max() + 1, -np.inf)
     np.minimum.at(first, runs, starts)
@@ -133,13 +141,14 @@ def _places(names: np.ndarray, times: np.ndarray) -> list[np.ndarray]:
     return np.split(np.lexsort((times, names)), np.cumsum(np.bincount(names))[:-1])
 
 
-def _shared(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _shared(starts: np.ndarray, ends: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each span's part of the time, which those that run at once divide by their whole weights."""
     times = np.concatenate([starts, ends])
     order = np.argsort(times, kind="stable")
-    running = np.cumsum(np.where(order < len(starts), 1, -1).astype(np.int32))
+    running = np.cumsum(np.concatenate([weights, -weights])[order])
     times[order[1:]] = np.cumsum(np.diff(times[order]) / np.maximum(running[:-1], 1))
     times[order[:1]] = 0
-    return times[len(starts) :] - times[: len(starts)]
+    return weights * (times[len(starts) :] - times[: len(starts)])
 
 
 def _timings(

@@ -1,9 +1,11 @@
 """What a profile says of one program: which kernels ran, how often and for how long."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
+from tpugraphs.data.hlo.details import trip_count
 from tpugraphs.data.hlo.kernels import Kernel, Schedule, compiled_schedule
 from tpugraphs.data.hlo.program import Program
 from tpugraphs.errors import InputError
@@ -60,4 +62,16 @@ def profile_of(
             f"none of the timed ops is a kernel of {program.name[:80]!r}. Give the optimised HLO "
             "of the program that was profiled."
         )
+    if device == "cpu":  # It records a sort once for each thread that takes part.
+        for kernel, runs in _stated_runs(schedule):
+            if kernel in timings and timings[kernel].runs > runs > 0:
+                timings[kernel] = Timing(runs, prod(timings[kernel]) / runs)
     return Profile(program.name, device, seconds, timings, schedule)
+
+
+def _stated_runs(schedule: Schedule, repeats: int = 1) -> Iterator[tuple[Kernel, int]]:
+    """Of the kernels whose count the program itself tells."""
+    for kernel in schedule.kernels:
+        yield kernel, repeats
+        if kernel.called and kernel.op.opcode == "while" and (count := trip_count(kernel.op)):
+            yield from _stated_runs(kernel.called[0], repeats * count)

@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pytest
+
+import tpugraphs as tg
+from benchmarks import recordings
+from tests.manual import ROOT
+from tpugraphs.timing import calibration, families
+
+LLAMA = f"{ROOT}/examples/llama.py:train_step"
+STORED = ROOT / "tests/stored/calibration-1"
+OWN = """
+import jax.numpy as jnp
+def build():
+    return lambda x: jnp.sort(jnp.tanh(x @ x)), (jnp.ones((200, 200)),)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_sharded_flax_step_with_a_scan_and_a_pallas_kernel_on_16_chips(run, tmp_path):
+    flags = "--device tpu-v5e:4x4 --mesh data=8,model=2 --plot a.png --trace a.json --json"
+    found = run(f"estimate {flags}", LLAMA)
+    assert (found["device"], found["route"], found["unknown"]) == ("tpu-v5e:4x4", "predicted", [])
+    assert found["fits"]
+    # By hand: 1.236e9 weights, of which 0.973e9 are in layers that run their forward pass twice.
+    tokens, attention = 32 * 2048, 16 * 16 * 2048 * 2048
+    flops = tokens * (6 * 1.236e9 + 2 * 0.973e9 + attention) / 16
+    assert sum(k["flops"] * k["count"] for k in found["kernels"]) == pytest.approx(flops, rel=0.1)
+    assert 1 < found["seconds"] / (flops / 197e12) < 5
+    assert found["peak_bytes"] > 12 * 1.236e9 / 16
+    calls = [kernel for kernel in found["kernels"] if kernel["opcode"] == "custom-call"]
+    assert sum(kernel["count"] for kernel in calls) == 16 * 4 + 1
+    assert all("llama.py:" in kernel["source"] for kernel in found["kernels"][:5])
+    assert {"matrix", "memory", "network"} <= {kernel["bound"] for kernel in found["kernels"]}
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "a.json").read_text())["traceEvents"]
+
+
+def test_the_terminal_shows_the_total_the_split_and_the_top_kernels(run):
+    printed = run("estimate attention-small --device tpu-v6e --top 2").out
+    for part in ("attention-small on tpu-v6e takes", "fits in the 32.0 GiB", "bounds it", " others"):
+        assert part in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("estimate mlp-small --device tpu-v9", "no such device"),
+        (f"estimate {LLAMA} --device tpu-v5e:4x4 --mesh data=4,model=2", "8 devices, but the slice"),
+        (f"estimate {LLAMA} --mesh data=64", "this machine has"),
+        (f"estimate {LLAMA} --mesh data=2,data=2", "each axis once"),
+        (f"estimate {LLAMA} --device tpu-v5e", "takes a mesh"),
+        (f"estimate {ROOT}/examples/llama.py", "name the function too"),
+        ("estimate nothing.hlo", "nothing.hlo: no such"),
+        ("estimate mlp-small --plot a.txt", "ends in .png"),
+        (f"estimate mlp-small --model {STORED}/../model-1-tile", "one that ranks configs"),
+        ("calibrate --out a --minutes 0", "above 0"),
+        (f"train {STORED}/profiles --out a --recipe tile", "--recipe is for records"),
+        (f"crossval {STORED}/profiles --folds 99", "cannot make 99 folds"),
+        (f"train {STORED}/profiles --out {STORED}", "already holds a model"),
+    ],
+)
+def test_bad_input_is_refused(run, line, message):
+    assert message in run(line, status=2).err
+
+
+def test_profiles_go_through_inspect_train_evaluate_and_crossval(run, tmp_path):
+    recordings.write_xplane(tmp_path / "job.xplane.pb", 2)
+    (described,) = run("inspect job.xplane.pb --json")
+    assert (described["name"], described["kernels"]) == ("jit_step", 200)
+    before = run("evaluate job.xplane.pb --plots plots --json")
+    losses = [k["measured_seconds"] - k["seconds"] for k in before["programs"][0]["kernels"]]
+    assert losses == sorted(losses, reverse=True)
+    assert (tmp_path / "plots/kernels.png").exists()
+    assert "tpu-v5e" in run("train job.xplane.pb --init time --out better").out
+    after = run("evaluate job.xplane.pb --model better --json")
+    errors = [each["summary"]["programs"]["median_error"] for each in (before, after)]
+    assert errors[1] < errors[0] / 5
+    assert "add.200" in run("evaluate job.xplane.pb").out
+
+    first, again = (run(f"crossval {STORED}/profiles --folds 2 --out folds --json") for _ in "12")
+    assert len({each["name"] for each in first["programs"]}) == len([*STORED.glob("*/*.csv")])
+    assert first["summary"]["kernels"] == pytest.approx(again["summary"]["kernels"], rel=1e-4)
+    assert len([*tmp_path.glob("folds/*/time-model.json")]) == 2
+
+
+def test_the_datasets_tile_kernels_are_profiles_of_a_v3(run, sample):
+    found = run("evaluate --device tpu-v3 --json", sample / "pb/op_tuning_data.pb")
+    assert [each["device"] for each in found["programs"]] == ["tpu-v3"] * 15
+
+
+def test_calibrate_resumes_without_measuring_twice_and_learns_the_users_program(run, tmp_path, monkeypatch):
+    few = {name: families.FAMILIES[name] for name in ("elementwise", "reduction", "contraction", "rearrangement")}
+    for module in (families, calibration):
+        monkeypatch.setattr(module, "FAMILIES", few)
+    (tmp_path / "own.py").write_text(OWN)
+    line = "calibrate own.py:build --out here --minutes 0.001"
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "_fit", lambda *_: 1 / 0)
+        run(line, status=1)
+    monkeypatch.setattr(calibration, "measured", None)
+    report = run(f"{line} --json")
+    assert (report["programs"], report["left_out"]["programs"]["count"]) == (5, 1)
+    assert "left out" in run(line).out
+    found = run("estimate own.py:build --model here --json")
+    assert found["checked"]
+    kernels = tg.TimeModel.load("here").evaluate("here/profiles/own-own.build.times.csv")
+    slowest = kernels.loc[kernels.measured_seconds.idxmax()]
+    assert slowest.seconds == pytest.approx(slowest.measured_seconds, rel=0.3)
+    assert "seed 0" in run(f"{line} --seed 1", status=2).err
+
+
+def test_a_calibration_of_the_first_format_still_reports(run, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path / "old")
+    state = json.loads((STORED / "calibration.json").read_text())
+    assert "was calibrated" in run("calibrate --out old --minutes 0.001", status=2).err
+    monkeypatch.setattr(calibration, "describe_device", lambda _: state["machine"])
+    assert run("calibrate --out old --minutes 0.001 --json")["left_out"] == state["report"]["left_out"]

@@ -40,12 +40,23 @@ def write_xplane(path: Path, runs: int, device: str = "TPU v5 Lite") -> None:
 def write_trace(path: Path, runs: int) -> None:
     def span(thread: int, name: str, start: int, picoseconds: int) -> dict[str, object]:
         times = {"ts": start / 1e6, "dur": picoseconds / 1e6}
-        return {"ph": "X", "pid": 3, "tid": thread, "name": name.partition(" ")[0], **times, "args": {"long_name": name}}
+        return {
+            "ph": "X",
+            "pid": 3,
+            "tid": thread,
+            "name": name.partition(" ")[0],
+            **times,
+            "args": {"long_name": name},
+        }
 
     def title(kind: str, thread: int, name: str) -> dict[str, object]:
         return {"ph": "M", "pid": 3, "tid": thread, "name": f"{kind}_name", "args": {"name": name}}
 
-    titles = [title("process", 0, "/device:TPU:0"), title("thread", 1, "XLA Modules"), title("thread", 2, "XLA Ops")]
+    titles = [
+        title("process", 0, "/device:TPU:0"),
+        title("thread", 1, "XLA Modules"),
+        title("thread", 2, "XLA Ops"),
+    ]
     modules = [span(1, MODULE, run * RUN_PS, RUN_PS) for run in range(runs)]
     with path.open("w") as file:
         file.write(json.dumps({"traceEvents": titles + modules}).removesuffix("]}"))

@@ -28,7 +28,7 @@ from tpugraphs.timing.measurements import Measurements, workloads_of
 from tpugraphs.timing.profiling import measured, runnable
 from tpugraphs.timing.workload import Workload
 
-NEW_PROGRAMS, NEW_SEED, AT_ONCE = 240, 1, 30
+NEW_PROGRAMS, NEW_SEED, AT_ONCE = 270, 1, 90
 METHODS = ("analytic bound", "fitted roofline", "boosted trees on counts", "GNN")
 
 Errors = dict[str, tuple[list[float], list[float]]]  # By method: of kernels, and of programs.
@@ -39,7 +39,9 @@ def new_programs(folder: Path) -> list[Workload]:
         folder.mkdir(parents=True, exist_ok=True)
         for first in range(0, NEW_PROGRAMS, AT_ONCE):
             numbers = range(first, first + AT_ONCE)
-            for module, profile in measured([runnable(*generated(n, NEW_SEED, "cpu")) for n in numbers]):
+            for module, profile in measured(
+                [runnable(*generated(n, NEW_SEED, "cpu")) for n in numbers]
+            ):
                 write_timed_module(folder / profile.name, module, profile)
         (folder / "done").touch()
     return workloads_of(load_profiles(folder), "cpu")
@@ -55,17 +57,31 @@ def counts_of(kernels: Workload | Measurements) -> np.ndarray:
     return np.hstack([kernels.terms, rows])
 
 
-def trees_for(model: DeviceModel, workloads: Sequence[Workload]) -> Callable[[Workload], np.ndarray]:
+def trees_for(
+    model: DeviceModel, workloads: Sequence[Workload]
+) -> Callable[[Workload], np.ndarray]:
     """They correct the same roofline as the GNN does, from the same labels."""
     given = Measurements(workloads)
     base = model.roofline.seconds(given.terms)
     targets = np.log(given.seconds(base, 0)[given.is_timed] / base[given.is_timed])
-    settings = {"objective": "huber", "alpha": 0.3, "learning_rate": 0.06, "num_leaves": 63, "verbose": -1}
-    trees = lightgbm.train(settings, lightgbm.Dataset(counts_of(given)[given.is_timed], targets), 600)
-    return lambda each: model.roofline.seconds(each.terms) * np.exp(trees.predict(counts_of(each)))
+    settings = {
+        "objective": "huber",
+        "alpha": 0.3,
+        "learning_rate": 0.06,
+        "num_leaves": 63,
+        "verbose": -1,
+    }
+    trees = lightgbm.train(
+        settings, lightgbm.Dataset(counts_of(given)[given.is_timed], targets), 600
+    )
+    return lambda each: (
+        model.roofline.seconds(each.terms) * np.exp(np.asarray(trees.predict(counts_of(each))))
+    )
 
 
-def judge(errors: Errors, model: DeviceModel, learned: Sequence[Workload], new: Sequence[Workload]) -> None:
+def judge(
+    errors: Errors, model: DeviceModel, learned: Sequence[Workload], new: Sequence[Workload]
+) -> None:
     trees, untrained = trees_for(model, fitting.split(learned)[0]), DeviceModel.untrained("cpu")
     for each in new:
         by_trees = trees(each)
@@ -100,7 +116,10 @@ def main(folder: Path) -> None:
         without = fitting.fitted(kept, fitting.Training())["cpu"]
         judge(families, without, kept, [each for each in new if family_of(each) in names])
 
-    medians = {name: [float(np.median(own)) for own in (*programs[name], *families[name])] for name in METHODS}
+    medians = {
+        name: [float(np.median(own)) for own in (*programs[name], *families[name])]
+        for name in METHODS
+    }
     print(f"Learned from {len(learned):,} programs, and judged on {len(new)}. Median errors:")
     print_table(
         ["method", "kernels", "programs", "kernels, family left out", "programs, family left out"],
@@ -110,7 +129,8 @@ def main(folder: Path) -> None:
     coverage = np.mean([low <= seconds <= high for low, high, seconds in intervals])
     print(f"The 80% interval holds {coverage:.0%} of the new programs.")
     is_long = np.array([(each.seconds or 0) >= 1e-3 for each in new])
-    print(f"The {is_long.sum()} of 1 ms or more: {np.median(np.array(programs['GNN'][1])[is_long]):.1%}.")
+    of_long = np.median(np.array(programs["GNN"][1])[is_long])
+    print(f"The median error of the {is_long.sum()} that take 1 ms or more is {of_long:.1%}.")
     again = {each.name: each.seconds or 0 for each in new_programs(folder / "again")}
     noise = np.median([abs(again[each.name] / (each.seconds or np.nan) - 1) for each in new])
     print(f"Measuring them again differs by a median of {noise:.1%}.")

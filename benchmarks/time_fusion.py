@@ -54,8 +54,17 @@ def main() -> None:
         ]
         if fusions:
             counts = [computing_ops([kernel]) for kernel in fusions]
-            rows.append(row(f"{name}: fusions", [1] * len(fusions), [*map(refused, fusions)], counts))
-    titles = ["count", "same kernel count", "with no fusion", "real kernels", "ours", "with no fusion"]
+            rows.append(
+                row(f"{name}: fusions", [1] * len(fusions), [*map(refused, fusions)], counts)
+            )
+    titles = [
+        "count",
+        "same kernel count",
+        "with no fusion",
+        "real kernels",
+        "ours",
+        "with no fusion",
+    ]
     print_table(["", *titles], rows)
 
 

@@ -1,6 +1,6 @@
 """The two published GPU steps, predicted with no GPU measurements and with the other step's.
 
-    python -m benchmarks.time_gpu
+python -m benchmarks.time_gpu
 """
 
 from dataclasses import replace
@@ -18,7 +18,9 @@ STEPS = {"h100_maxtext": ("gpu-h100:4", 0.1254), "a100_pax": ("gpu-a100:4", 0.12
 
 def main() -> None:
     profiles = [
-        replace(load_profiles(timings() / f"gpu/{name}.times.csv")[0], device=device, seconds=seconds)
+        replace(
+            load_profiles(timings() / f"gpu/{name}.times.csv")[0], device=device, seconds=seconds
+        )
         for name, (device, seconds) in STEPS.items()
     ]
     workloads, rows = workloads_of(profiles), []

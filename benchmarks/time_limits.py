@@ -1,6 +1,6 @@
 """How fast `estimate` is, how much memory a large profile takes, and the error of peak memory.
 
-    python -m benchmarks.time_limits
+python -m benchmarks.time_limits
 """
 
 import multiprocessing
@@ -65,11 +65,17 @@ def memory_errors() -> dict[str, np.ndarray]:
             results = jax.tree.leaves(jax.eval_shape(function, *args))
             ends = sum(each.size * each.dtype.itemsize for each in [*args, *results])
             ratios.append(np.array([ours, predicted, ends]) / (compiled.peak_bytes or np.nan))
-    names = ("lifetimes, on the CPU's kernels", "lifetimes, on a TPU's predicted", "arguments and results alone")
+    names = (
+        "lifetimes, on the CPU's kernels",
+        "lifetimes, on a TPU's predicted",
+        "arguments and results alone",
+    )
     return dict(zip(names, np.abs(np.transpose(ratios) - 1), strict=True))
 
 
-def reading(pool: Pool, name: str, write: Callable[[Path, int], None]) -> tuple[str, float, float, float]:
+def reading(
+    pool: Pool, name: str, write: Callable[[Path, int], None]
+) -> tuple[str, float, float, float]:
     with tempfile.TemporaryDirectory() as folder:
         write(path := Path(folder, name), 100)
         pool.apply(write, (path, int(103 * PROFILE_BYTES / path.stat().st_size)))
@@ -80,8 +86,14 @@ def reading(pool: Pool, name: str, write: Callable[[Path, int], None]) -> tuple[
 def main() -> None:
     # A child's peak memory starts from its parent's, so this comes first, and another writes.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        reads = [reading(pool, "a.xplane.pb", recordings.write_xplane), reading(pool, "a.trace.json", recordings.write_trace)]
-    rows = ([name, f"{size:.0f}", f"{seconds:.0f}", f"{memory:.2f}"] for name, size, seconds, memory in reads)
+        reads = [
+            reading(pool, "a.xplane.pb", recordings.write_xplane),
+            reading(pool, "a.trace.json", recordings.write_trace),
+        ]
+    rows = (
+        [name, f"{size:.0f}", f"{seconds:.0f}", f"{memory:.2f}"]
+        for name, size, seconds, memory in reads
+    )
     print_table(["generated profile", "MB", "seconds", "peak GiB"], rows)
 
     alike, distinct = [1024] * 1700, [128 + 8 * number for number in range(1700)]
@@ -99,7 +111,10 @@ def main() -> None:
     )
     print_table(["peak memory against memory_analysis()", "programs", "median", "90th"], rows)
     require(
-        {f"{name} in 2 s": count >= 10_000 and seconds <= 2 for name, (count, seconds) in speeds.items()}
+        {
+            f"{name} in 2 s": count >= 10_000 and seconds <= 2
+            for name, (count, seconds) in speeds.items()
+        }
         | {f"{name} within 2 GiB": size >= 500 and memory <= 2 for name, size, _, memory in reads}
     )
 

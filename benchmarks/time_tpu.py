@@ -6,6 +6,7 @@ Each fit is from scratch, on all that the pretrained model learns from but the p
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,13 @@ from tpugraphs.timing import crossval, fitting
 from tpugraphs.timing.evaluation import Compared, summary
 from tpugraphs.timing.workload import Workload
 
+WHOLE = ("v5p step", "v3 kernels", "v6e profile", "7x inference")
+
 
 def judged(folds: Sequence[Sequence[Workload]]) -> list[Compared]:
     """Other devices share only their rooflines, so their networks need no training."""
     everything = [workload for own in sources().values() for workload in own]
-    found = []
+    found: list[Compared] = []
     for fold in folds:
         devices = {workload.where.device.name for workload in fold}
         training = fitting.Training(None if devices & {"tpu-v4", "tpu-7x"} else 1)
@@ -28,8 +31,8 @@ def judged(folds: Sequence[Sequence[Workload]]) -> list[Compared]:
     return found
 
 
-def errors(programs: Sequence[Compared], key: str = "seconds") -> np.ndarray:
-    return np.array([dict(each)[key] / each["measured_seconds"] - 1 for each in programs])  # type: ignore[operator]
+def errors(programs: Sequence[Any], key: str = "seconds") -> np.ndarray:
+    return np.array([each[key] / each["measured_seconds"] - 1 for each in programs])
 
 
 def print_each(programs: Sequence[Compared]) -> None:
@@ -63,7 +66,12 @@ def main() -> None:
 
     v6e, v4, collectives, v5p = (
         np.abs(errors(results[name]))
-        for name in ("v6e programs, each", "v4 programs, by shape", "collectives, each", "v5p step, whole")
+        for name in (
+            "v6e programs, each",
+            "v4 programs, by shape",
+            "collectives, each",
+            "v5p step, whole",
+        )
     )
     require(
         {
@@ -75,8 +83,6 @@ def main() -> None:
         }
     )
 
-
-WHOLE = ("v5p step", "v3 kernels", "v6e profile", "7x inference")
 
 if __name__ == "__main__":
     main()

@@ -60,10 +60,17 @@ def rms_norm(x: Array) -> Array:
 
     def on_device(x: Array) -> Array:
         rows, block = x.reshape(-1, x.shape[-1]), pl.BlockSpec((128, x.shape[-1]), lambda i: (i, 0))
-        cost = pl.CostEstimate(flops=3 * x.size, transcendentals=len(rows), bytes_accessed=4 * x.size)
+        cost = pl.CostEstimate(
+            flops=3 * x.size, transcendentals=len(rows), bytes_accessed=4 * x.size
+        )
         result = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
         call = pl.pallas_call(
-            kernel, result, grid=(len(rows) // 128,), in_specs=[block], out_specs=block, cost_estimate=cost
+            kernel,
+            result,
+            grid=(len(rows) // 128,),
+            in_specs=[block],
+            out_specs=block,
+            cost_estimate=cost,
         )
         return call(rows).reshape(x.shape)
 
@@ -140,4 +147,8 @@ def train_step(
     state = jax.tree.map_with_path(sharded, (weights, jax.eval_shape(optimiser.init, weights)))
     tokens = jax.ShapeDtypeStruct((batch, length), jnp.int32, sharding=NamedSharding(mesh, TOKENS))
     kept = jax.tree.map(lambda leaf: leaf.sharding, state)
-    return jax.jit(step, donate_argnums=(0, 1), out_shardings=(*kept, None)), (*state, tokens, tokens)
+    return jax.jit(step, donate_argnums=(0, 1), out_shardings=(*kept, None)), (
+        *state,
+        tokens,
+        tokens,
+    )

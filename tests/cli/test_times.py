@@ -43,7 +43,12 @@ def test_a_sharded_flax_step_with_a_scan_and_a_pallas_kernel_on_16_chips(run, tm
 
 def test_the_terminal_shows_the_total_the_split_and_the_top_kernels(run):
     printed = run("estimate attention-small --device tpu-v6e --top 2").out
-    for part in ("attention-small on tpu-v6e takes", "fits in the 32.0 GiB", "bounds it", " others"):
+    for part in (
+        "attention-small on tpu-v6e takes",
+        "fits in the 32.0 GiB",
+        "bounds it",
+        " others",
+    ):
         assert part in printed
 
 
@@ -51,7 +56,10 @@ def test_the_terminal_shows_the_total_the_split_and_the_top_kernels(run):
     ("line", "message"),
     [
         ("estimate mlp-small --device tpu-v9", "no such device"),
-        (f"estimate {LLAMA} --device tpu-v5e:4x4 --mesh data=4,model=2", "8 devices, but the slice"),
+        (
+            f"estimate {LLAMA} --device tpu-v5e:4x4 --mesh data=4,model=2",
+            "8 devices, but the slice",
+        ),
         (f"estimate {LLAMA} --mesh data=64", "this machine has"),
         (f"estimate {LLAMA} --mesh data=2,data=2", "each axis once"),
         (f"estimate {LLAMA} --device tpu-v5e", "takes a mesh"),
@@ -94,8 +102,13 @@ def test_the_datasets_tile_kernels_are_profiles_of_a_v3(run, sample):
     assert [each["device"] for each in found["programs"]] == ["tpu-v3"] * 15
 
 
-def test_calibrate_resumes_without_measuring_twice_and_learns_the_users_program(run, tmp_path, monkeypatch):
-    few = {name: families.FAMILIES[name] for name in ("elementwise", "reduction", "contraction", "rearrangement")}
+def test_calibrate_resumes_without_measuring_twice_and_learns_the_users_program(
+    run, tmp_path, monkeypatch
+):
+    few = {
+        name: families.FAMILIES[name]
+        for name in ("elementwise", "reduction", "contraction", "rearrangement")
+    }
     for module in (families, calibration):
         monkeypatch.setattr(module, "FAMILIES", few)
     (tmp_path / "own.py").write_text(OWN)
@@ -118,6 +131,9 @@ def test_calibrate_resumes_without_measuring_twice_and_learns_the_users_program(
 def test_a_calibration_of_the_first_format_still_reports(run, tmp_path, monkeypatch):
     shutil.copytree(STORED, tmp_path / "old")
     state = json.loads((STORED / "calibration.json").read_text())
+    monkeypatch.setattr(calibration, "describe_device", lambda _: "another machine")
     assert "was calibrated" in run("calibrate --out old --minutes 0.001", status=2).err
     monkeypatch.setattr(calibration, "describe_device", lambda _: state["machine"])
-    assert run("calibrate --out old --minutes 0.001 --json")["left_out"] == state["report"]["left_out"]
+    assert (
+        run("calibrate --out old --minutes 0.001 --json")["left_out"] == state["report"]["left_out"]
+    )

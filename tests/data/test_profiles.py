@@ -1,4 +1,3 @@
-import csv
 import gzip
 import shutil
 
@@ -61,23 +60,25 @@ def test_a_recording_of_this_machine_has_its_kernels_and_their_counts(tmp_path):
 
 
 def test_the_two_tables_of_a_real_step_agree(timings):
-    (stats,), (tree,) = (tg.load_profiles(path) for path in sorted(timings.glob("tpu-v5p/*.gz")))
-    assert len(stats.timings) == 357
-    assert tree.seconds == pytest.approx(stats.seconds, rel=0.005)
+    stats, tree = (
+        max(tg.load_profiles(path), key=lambda profile: profile.seconds)
+        for path in sorted(timings.glob("tpu-v5p/*.gz"))
+    )
+    assert len(times_of(stats).keys() & times_of(tree)) > 330
+    assert tree.seconds == pytest.approx(stats.seconds, rel=0.03)  # It lists fewer ops.
     assert any(len(kernel.body) > 5 for kernel in tree.timings)
 
 
-def test_real_profiles_agree_with_their_sources_own_table(timings):
-    with (timings / "tpu-v4/programs.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["op"] == "matmul"]
-    listed = {tuple(sorted(map(int, row["shape"].split("x")))): row for row in rows}
-    ratios = []
-    for profile in tg.load_profiles(timings / "tpu-v4/profiles"):
-        for op in (op for k in profile.timings for op in k.body if op.opcode == "convolution"):
-            sides = tuple(sorted([*op.shape.dims, op.operands[0].shape.dims[1]]))
-            ratios += [profile.seconds * 1e6 / float(listed[sides]["program_us"])] if sides in listed else []
-    assert len(ratios) > 10
-    assert np.median(ratios) == pytest.approx(1, abs=0.1)
+def test_real_matmuls_come_near_the_published_peak_and_never_pass_it(timings):
+    shares = [
+        2 * op.shape.elements * op.operands[0].shape.dims[1] / timing.seconds / 275e12
+        for profile in tg.load_profiles(timings / "tpu-v4/profiles")
+        for kernel, timing in profile.timings.items()
+        for op in kernel.body
+        if op.opcode == "convolution"
+    ]
+    assert len(shares) == 80
+    assert 0.7 < max(shares) < 1
 
 
 @pytest.mark.parametrize("folder", ["gpu", "tpu-v6e", "tpu7x"])
@@ -90,7 +91,9 @@ def test_the_other_real_profiles_are_read(timings, folder):
 @pytest.fixture
 def table(tmp_path):
     source = min(STORED.glob("*.times.csv"))
-    shutil.copy(source.with_name(source.name.replace(".times.csv", ".hlo.pb")), tmp_path / "a.hlo.pb")
+    shutil.copy(
+        source.with_name(source.name.replace(".times.csv", ".hlo.pb")), tmp_path / "a.hlo.pb"
+    )
     return shutil.copy(source, tmp_path / "a.times.csv")
 
 

@@ -38,8 +38,8 @@ def test_a_large_sum_runs_a_little_below_the_published_bandwidth():
 
 
 def test_a_matmul_wastes_what_it_leaves_of_the_matrix_unit():
-    found = tg.estimate(jnp.matmul, array(8192, 8192), array(8192, 384), device="tpu-v6e")
-    assert found.kernels[0].padding_waste == pytest.approx(0.25)  # 384 columns take 512.
+    found = tg.estimate(jnp.matmul, array(8192, 1152), array(1152, 8192), device="tpu-v6e")
+    assert found.kernels[0].padding_waste == pytest.approx(0.1)  # 1,152 rows take 1,280.
 
 
 @pytest.mark.parametrize("name", ["v3", "v4", "v5e", "v5p", "v6e", "7x"])
@@ -53,7 +53,7 @@ def test_more_work_takes_longer_on_every_device(name):
     ("function", "expected"),
     [
         (lambda x, w: jax.nn.gelu(x @ w + 1) * 2, ["dot"]),
-        (lambda x, w: (x @ w).sum(1), ["dot"]),
+        (lambda x, w: (x @ w).max(1), ["dot"]),
         (lambda x, w: jnp.tanh(x @ w) @ w, ["dot", "dot"]),
         (lambda x, w: x.T @ w, ["dot"]),
         (lambda x, w: (jnp.sin(x @ w), x * 2)[1], ["multiply"]),

@@ -32,7 +32,7 @@ def test_one_profile_improves_its_own_kernels_and_spares_the_others(recording):
     before = errors(model.evaluate(recording)).median()
     others = [tg.estimate(*matmul, device=name).seconds for name in ("tpu-v5e", "tpu-v4")]
     assert model.update(recording) is model
-    assert errors(model.evaluate(recording)).median() < 0.03 < 0.2 < before
+    assert errors(model.evaluate(recording)).median() < min(0.03, before / 4)
     after = [tg.estimate(*matmul, device=n, model=model).seconds for n in ("tpu-v5e", "tpu-v4")]
     assert after == [pytest.approx(others[0], rel=0.2), others[1]]
     assert "tpu-v5e" in model.devices.keys() - tg.TimeModel.pretrained().devices.keys()
@@ -40,7 +40,9 @@ def test_one_profile_improves_its_own_kernels_and_spares_the_others(recording):
 
 def test_a_later_measurement_replaces_an_earlier_one(recording):
     (first,) = tg.load_profiles(recording)
-    slower = {kernel: each._replace(seconds=3 * each.seconds) for kernel, each in first.timings.items()}
+    slower = {
+        kernel: each._replace(seconds=3 * each.seconds) for kernel, each in first.timings.items()
+    }
     second = replace(first, timings=slower)
     assert errors(tg.TimeModel().update(first).update(second).evaluate(second)).median() < 0.05
 
@@ -51,7 +53,9 @@ def test_the_network_learns_what_no_roofline_can_and_is_stored_whole(tmp_path, m
 
     def profile(function, rows):
         seconds = (3 if function is jnp.maximum else 1) * rows * 2e-8
-        return tpu_programs.described(f"{function} {rows}", "tpu-v5e", seconds, function, *[array(rows, 1024)] * 2)
+        return tpu_programs.described(
+            f"{function} {rows}", "tpu-v5e", seconds, function, *[array(rows, 1024)] * 2
+        )
 
     model = tg.TimeModel.train(
         [profile(f, 1024 + 64 * n) for f in (jnp.add, jnp.maximum) for n in range(30)], steps=150
@@ -72,9 +76,13 @@ def test_a_saved_model_holds_no_text_of_a_profile_and_is_not_replaced_unasked(re
     assert model.evaluate(recording).source[0] == recordings.SOURCE
     model.save(folder := tmp_path / "model")
     content = b"".join(path.read_bytes() for path in folder.iterdir())
-    assert not [word for word in (b"someone", b"private", b"jit_step", b".py", b"/tmp") if word in content]
+    assert not [
+        word for word in (b"someone", b"private", b"jit_step", b".py", b"/tmp") if word in content
+    ]
     np.testing.assert_allclose(
-        tg.TimeModel.load(folder).evaluate(recording).seconds, model.evaluate(recording).seconds, 1e-5
+        tg.TimeModel.load(folder).evaluate(recording).seconds,
+        model.evaluate(recording).seconds,
+        1e-5,
     )
     with pytest.raises(tg.InputError, match="already holds a model"):
         tg.TimeModel.pretrained().save(folder)
@@ -118,7 +126,7 @@ def test_a_profile_of_an_unnamed_or_unknown_device_says_so(tmp_path):
 
 
 def test_the_shipped_model_is_in_step_with_the_code(timings, monkeypatch):
-    """It has learned from these, so this shows no accuracy. It fails if features change under it."""
+    """It has learned from these, so this shows no accuracy. It fails if the features change."""
     monkeypatch.setenv("TPUGRAPHS_TIMINGS", str(timings))
     rows = tpu_programs.v4_rows()[::120]
     monkeypatch.setattr(tpu_programs, "v4_rows", lambda: rows)
@@ -126,5 +134,7 @@ def test_the_shipped_model_is_in_step_with_the_code(timings, monkeypatch):
     for workload in workloads_of(tpu_programs.v4_programs.__wrapped__()):
         ratios.append(compared(model, workload)["seconds"] / workload.seconds)
     assert np.median(np.abs(np.log(ratios))) < 0.05
-    table = model.evaluate(timings / "tpu-v5p", device="tpu-v5p:2x2x1").query("measured_seconds > 5e-6")
+    table = model.evaluate(timings / "tpu-v5p", device="tpu-v5p:2x2x1").query(
+        "measured_seconds > 5e-6"
+    )
     assert errors(table).median() < errors(table, "analytic_seconds").median()

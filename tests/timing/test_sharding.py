@@ -22,7 +22,10 @@ def test_splitting_the_batch_divides_the_work_and_leaves_the_callers_jax_alone()
 
 def test_splitting_the_contraction_adds_a_sum_over_the_network(tmp_path):
     mesh = tg.simulated_mesh(model=4)
-    args = array(8192, 512, mesh=mesh, spec=[None, "model"]), array(512, 8192, mesh=mesh, spec=["model"])
+    args = (
+        array(8192, 512, mesh=mesh, spec=[None, "model"]),
+        array(512, 8192, mesh=mesh, spec=["model"]),
+    )
     found = tg.estimate(jnp.matmul, *args, device="tpu-v5e:2x2")
     assert opcodes(found) == ["all-reduce", "dot"]
     # A ring sends 2 * 3/4 of the 128 MiB, over links of 45 GB/s: at least one, and at most four.

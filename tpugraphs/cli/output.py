@@ -50,6 +50,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def shortened(text: str, width: int = 28) -> str:
+    """
+    >>> shortened("splash_attention_kernel.py:2286", 15)
+    'splash_…py:2286'
+    """
+    half = (width - 1) // 2
+    return text if len(text) <= width else f"{text[:half]}…{text[-half:]}"
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import figure, notice, print_json, print_table, printable
+from tpugraphs.cli.output import figure, notice, print_json, print_table, printable, shortened
 from tpugraphs.errors import InputError
 from tpugraphs.files import locked, make_folder
 from tpugraphs.timing.units import duration
@@ -19,7 +19,7 @@ _PROGRAMS_SHOWN, _KERNELS_SHOWN = 20, 15
 
 
 def are_profiles(paths: list[Path] | None, device: str | None, model: str | None = None) -> bool:
-    """The dataset's tile kernels are both, and count as profiles if a device or time model is named."""
+    """The dataset's tile kernels count as profiles if a device or a time model is named."""
     from tpugraphs.data.profiles.loading import holds_profiles
 
     if device or (model and options.is_time_model(model)):
@@ -30,7 +30,9 @@ def are_profiles(paths: list[Path] | None, device: str | None, model: str | None
     if any(found) and not all(found):
         other = (paths or [])[found.index(False)]
         if other.suffix != ".pb" and other.expanduser().exists():
-            raise InputError(f"{other}: holds no profile, as the other paths do. Give it by itself.")
+            raise InputError(
+                f"{other}: holds no profile, as the other paths do. Give it by itself."
+            )
     return any(found)
 
 
@@ -43,6 +45,7 @@ def inspect(paths: list[Path] | None, skip_bad: bool, as_json: bool) -> None:
     rows: list[dict[str, Any]] = [
         {
             "name": profile.name,
+            "path": str(profile.path),
             "device": profile.device,
             "seconds": profile.seconds,
             "kernels": len(profile.timings),
@@ -164,8 +167,12 @@ def crossval(
 
 
 def print_programs(programs: Sequence[Any]) -> None:
-    longest = sorted(programs, key=lambda program: -(program["measured_seconds"] or program["seconds"]))
-    rows = [[program["name"], program["device"], *_beside(program)] for program in longest]
+    longest = sorted(
+        programs, key=lambda program: -(program["measured_seconds"] or program["seconds"])
+    )
+    rows = [
+        [shortened(program["name"]), program["device"], *_beside(program)] for program in longest
+    ]
     others = [[f"{len(rows) - _PROGRAMS_SHOWN:,} shorter"]] * (len(rows) > _PROGRAMS_SHOWN)
     print_table(
         ["program", "device", "measured", "predicted", "error"], rows[:_PROGRAMS_SHOWN] + others
@@ -175,8 +182,14 @@ def print_programs(programs: Sequence[Any]) -> None:
 def print_errors(figures: dict[str, Any], which: str) -> None:
     rows = [
         [title, f"{own['count']:,}"]
-        + [figure(own[key], ".1%") for key in ("median_error", "mean_error", "analytic_median_error")]
-        for title, own in [("programs", figures["programs"]), ("kernels of 5 µs or more", figures["kernels"])]
+        + [
+            figure(own[key], ".1%")
+            for key in ("median_error", "mean_error", "analytic_median_error")
+        ]
+        for title, own in [
+            ("programs", figures["programs"]),
+            ("kernels of 5 µs or more", figures["kernels"]),
+        ]
     ]
     print_table([which, "count", "median error", "mean error", "median, unfitted"], rows)
     if (coverage := figures["programs"].get("coverage")) is not None:
@@ -191,10 +204,10 @@ def _print_slow_kernels(programs: Sequence[Any]) -> None:
         ["kernel", "runs", "measured", "predicted", "error", "source"],
         (
             [
-                row["name"] + "?" * row["unknown"],
+                shortened(row["name"]) + "?" * row["unknown"],
                 f"{row['count']:,.0f}",
                 *_beside(row),
-                PurePath(row["source"] or "-").name,
+                shortened(PurePath(row["source"] or "-").name, 18),
             ]
             for row in kernels[:_KERNELS_SHOWN]
         ),

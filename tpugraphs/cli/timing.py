@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import tpugraphs as tg
 from tpugraphs.cli import options
-from tpugraphs.cli.output import notice, print_json, print_table, printable
+from tpugraphs.cli.output import notice, print_json, print_table, printable, shortened
 from tpugraphs.cli.profiles import print_errors, print_programs
 from tpugraphs.cli.tuning import TARGET_HELP, Arguments
 from tpugraphs.errors import InputError
@@ -18,8 +18,8 @@ from tpugraphs.files import make_folder
 from tpugraphs.timing.units import duration
 
 _ROUTES = {
-    "compiled": "The kernels and their order are the compiler's own.",
-    "predicted": "The kernels and their order are predicted.",
+    "compiled": "The kernels are the compiler's own.",
+    "predicted": "The kernels are predicted, not compiled.",
 }
 _PICTURES = (".png", ".svg", ".pdf")
 _UNKNOWN_SHOWN = 5
@@ -51,7 +51,8 @@ def estimate(
     arguments: Arguments = None,
     top: Annotated[int, Option(metavar="N", min=0, help="How many kernels to list.")] = 10,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw a roofline and a breakdown: .png, .svg, .pdf.")
+        Path | None,
+        Option(metavar="FILE", help="Draw a roofline and a breakdown: .png, .svg, .pdf."),
     ] = None,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto: .json, .json.gz.")
@@ -118,26 +119,28 @@ def _print_estimate(found: "tg.Estimate", top: int) -> None:
     for line in str(found).split("\n"):
         print(printable(line))
     parts = sorted(found.split.items(), key=lambda part: -part[1])
-    shares = [f"{name} {own / found.seconds:.0%}" for name, own in parts if own / found.seconds > 0.005]
+    shares = [
+        f"{name} {own / found.seconds:.0%}" for name, own in parts if own / found.seconds > 0.005
+    ]
     print(f"Time by what bounds it: {', '.join(shares)}.\n")
 
     rows = [
         [
-            f"{kernel.opcode} {kernel.shape}",
+            shortened(f"{kernel.opcode} {kernel.shape}", 31),
             duration(kernel.total_seconds),
             f"{kernel.count:,}",
             kernel.bound + "?" * kernel.unknown,
             f"{kernel.padding_waste:.0%}",
-            PurePath(kernel.source or "-").name,
+            shortened(PurePath(kernel.source or "-").name, 18),
         ]
         for kernel in found.kernels[:top]
     ]
     if others := found.kernels[top:]:
         total, count = sum(k.total_seconds for k in others), sum(k.count for k in others)
         rows.append([f"{len(others):,} others", duration(total), f"{count:,}"])
-    print_table(["kernel", "time", "runs", "bound", "padding", "source"], rows, bool(others))
+    print_table(["kernel", "time", "runs", "bound", "waste", "source"], rows, bool(others))
 
-    print(f"\n{_ROUTES[found.route]}")
+    print(f"\nWaste is the share of padding. {_ROUTES[found.route]}")
     if not found.checked:
         print(f"The model has seen no measurement of a {found.device.partition(':')[0]}.")
     for each in found.unknown[:_UNKNOWN_SHOWN]:

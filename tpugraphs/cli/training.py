@@ -121,7 +121,9 @@ def train(
     """Train a ranking model on labelled records, or a time model on profiles."""
     if profiles.are_profiles(paths, device, init):
         profiles.refuse(collection=collection, split=split, valid=valid, resume=resume)
-        profiles.refuse(recipe=recipe, network=network, loss=loss, feature=features, set=assignments)
+        profiles.refuse(
+            recipe=recipe, network=network, loss=loss, feature=features, set=assignments
+        )
         profiles.refuse(distributed=distributed, coordinator_address=coordinator_address)
         profiles.train(paths, device, skip_bad, init, steps, seed, out, overwrite, as_json)
         return
@@ -216,8 +218,12 @@ def crossval(
     """Measure a recipe, or a time model, on programs left out of training."""
     if profiles.are_profiles(paths, device):
         profiles.refuse(collection=collection, split=split)
-        profiles.refuse(recipe=recipe, network=network, loss=loss, feature=features, set=assignments)
-        profiles.crossval(paths, device, skip_bad, folds, only or (), steps, seeds or 1, out, as_json)
+        profiles.refuse(
+            recipe=recipe, network=network, loss=loss, feature=features, set=assignments
+        )
+        profiles.crossval(
+            paths, device, skip_bad, folds, only or (), steps, seeds or 1, out, as_json
+        )
         return
     seeds = seeds or 3
     files = options.records(paths, collection, split)

@@ -196,7 +196,11 @@ class PureNetwork:
         """Takes `[..., outputs]`, summed over the nodes, to `[members, ...]`."""
 
         def one(own: Weights, part: Array) -> Array:
-            return with_weights(_abstract(self), own).readout(part) if self.has_readout else part[..., 0]
+            return (
+                with_weights(_abstract(self), own).readout(part)
+                if self.has_readout
+                else part[..., 0]
+            )
 
         if self.settings.members == 1:
             return one(weights, sums)[None]
@@ -209,9 +213,10 @@ class PureNetwork:
         """Calls `run(network, its part of given, member)`."""
         if self.settings.members == 1:
             return run(with_weights(_abstract(self), weights), given, None)
-        each = jax.vmap(lambda own, *rest: run(with_weights(_abstract(self), own), *rest), (0, 1, 0), 1)
+        each = jax.vmap(
+            lambda own, *rest: run(with_weights(_abstract(self), own), *rest), (0, 1, 0), 1
+        )
         return each(weights, given, jnp.arange(self.settings.members))
-
 
 
 class _Alike(tuple[Any, ...]):

@@ -103,7 +103,9 @@ def reading_folder() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{error.filename}: cannot be read ({error.strerror}). {RESTORE}") from error
+        raise InputError(
+            f"{error.filename}: cannot be read ({error.strerror}). {RESTORE}"
+        ) from error
 
 
 @contextmanager

@@ -29,8 +29,8 @@ FORMAT_VERSION = 1
 STATE = "calibration.json"
 
 _FIELDS = {"machine": str, "seed": int, "seconds": float, "generated": int, "report": dict | None}
-_PROFILING_SHARE = 0.72  # The rest of the time is for the fit.
-_AT_ONCE = 2 * len(FAMILIES)
+_PROFILING_SHARE = 0.8  # The rest of the time is for the fit.
+_MOST_AT_ONCE = 90  # Their turns alternate, so that a slow spell of the machine hits all alike.
 _OWN = "own-"
 
 _log = logging.getLogger(__name__)
@@ -64,8 +64,8 @@ def _state(out: Path, seed: int, overwrite: bool) -> dict[str, Any]:
         state = read_versioned(out / STATE, FORMAT_VERSION, _FIELDS, remedy)
         if (state["machine"], state["seed"]) != (machine, seed):
             raise InputError(
-                f"{out}: was calibrated with seed {state['seed']} on {state['machine']}, and this is "
-                f"seed {seed} on {machine}. Choose another folder, or start again with --overwrite."
+                f"{out}: was calibrated with seed {state['seed']} on {state['machine']}, and "
+                f"this is seed {seed} on {machine}. Choose another folder, or add --overwrite."
             )
         _log.info("Going on from %d generated programs.", state["generated"])
         return state
@@ -74,7 +74,9 @@ def _state(out: Path, seed: int, overwrite: bool) -> dict[str, Any]:
         for path in [*out.glob(f"profiles/*{TIMES_SUFFIX}"), *out.glob("profiles/*.hlo.pb")]:
             path.unlink()
     elif any(out.glob("profiles/*")):
-        raise InputError(f"{out}: holds profiles that are not a calibration's. Choose another folder.")
+        raise InputError(
+            f"{out}: holds profiles that are not a calibration's. Choose another folder."
+        )
     state = {"machine": machine, "seed": seed, "seconds": 0.0, "generated": 0, "report": None}
     write_versioned(out / STATE, FORMAT_VERSION, state)
     return state
@@ -88,15 +90,15 @@ def _profile_generated(out: Path, state: dict[str, Any], budget: float) -> None:
         while True:
             bar.update(task, completed=round(state["seconds"]))
             first, started = state["generated"], time.monotonic()
-            count = _AT_ONCE if first else len(FAMILIES)
-            if first and state["seconds"] * (1 + count / first) > budget:
+            affordable = first * (budget / state["seconds"] - 1) if first else len(FAMILIES)
+            if (count := int(min(affordable, _MOST_AT_ONCE))) < len(FAMILIES):
                 return
             programs = (generated(n, state["seed"], platform) for n in range(first, first + count))
             _profile([runnable(*program) for program in programs], out / "profiles")
             seconds = state["seconds"] + time.monotonic() - started
             state.update(generated=first + count, seconds=seconds, report=None)
             write_versioned(out / STATE, FORMAT_VERSION, state)
-            if bar.disable and (first + count) // 150 > first // 150:
+            if bar.disable:
                 _log.info("Profiled %d programs in %.0f of %.0f s.", first + count, seconds, budget)
 
 

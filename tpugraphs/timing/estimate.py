@@ -149,7 +149,9 @@ def estimate_plan(plan: Plan, model: DeviceModel) -> Estimate:
 def _unknown(
     workload: Workload, kernels: list[KernelEstimate], timeline: Timeline
 ) -> list[dict[str, str | None]]:
-    targets = {kernel.op.name: workload.works[kind].unknown for kernel, kind in workload.kinds.items()}
+    targets = {
+        kernel.op.name: workload.works[kind].unknown for kernel, kind in workload.kinds.items()
+    }
     calls = [
         (row.name, row.source, f"{targets[row.name]} has no known cost, so only its bytes count")
         for row in kernels

@@ -63,7 +63,9 @@ def summary(programs: Sequence[Compared]) -> dict[str, Any]:
         for kernel in program["kernels"]
         if kernel["measured_seconds"] >= SMALLEST_JUDGED
     ]
-    inside = [each["interval"][0] <= each["measured_seconds"] <= each["interval"][1] for each in timed]
+    inside = [
+        each["interval"][0] <= each["measured_seconds"] <= each["interval"][1] for each in timed
+    ]
     coverage = float(np.mean(inside)) if inside else None
     return {"programs": {**_errors(timed), "coverage": coverage}, "kernels": _errors(kernels)}
 

@@ -241,7 +241,7 @@ def optimiser(dice: Dice) -> Draft:
 def _attend(query: Array, key: Array, value: Array, is_causal: bool) -> Array:
     logits = jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
     if is_causal:
-        logits = jnp.where(jnp.tri(*logits.shape[2:], dtype=bool), logits, -1e9)
+        logits = jnp.where(jnp.tri(logits.shape[2], logits.shape[3], dtype=bool), logits, -1e9)
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits), value)
 
 

@@ -19,7 +19,7 @@ from tpugraphs.timing.workload import Workload
 FEWEST_KERNELS = 300  # With fewer, a network would only learn them by heart.
 FEWEST_PROGRAMS, LEFT_OUT_SHARE = 40, 0.15  # With fewer, none is left out to measure the interval.
 _FEWEST_ERRORS = 6
-_STEPS_PER_KERNEL, _FEWEST_STEPS, _MOST_STEPS = 0.5, 500, 6000
+_STEPS_PER_KERNEL, _FEWEST_STEPS, _MOST_STEPS = 0.4, 500, 5000
 # How far new measurements may move a roofline that has had some, and one that has had none.
 _NUDGE, _FIRST_MOVE = 0.15, {"tpu": 0.2, "gpu": 0.5, "cpu": 1.5}
 
@@ -40,7 +40,7 @@ def fitted(workloads: Sequence[Workload], training: Training) -> dict[str, Devic
 def fitted_apart(parts: Mapping[str, Split], training: Training) -> dict[str, DeviceModel]:
     """Given each device's workloads to learn from, and those that only set its interval."""
     measured = {name: Measurements(kept) for name, (kept, _) in parts.items()}
-    models = {}
+    models: dict[str, DeviceModel] = {}
     for platform in dict.fromkeys(each.platform for each in measured.values()):
         labels = {name: each.labels for name, each in measured.items() if each.platform == platform}
         rooflines = fit_platform(platform, labels)
@@ -104,7 +104,9 @@ def _trained(
     model: DeviceModel, measured: Measurements, chosen: np.ndarray, training: Training
 ) -> Network:
     predicted = model.roofline.seconds(measured.terms)
-    targets = np.log(measured.seconds(predicted, model.roofline.dispatch)[chosen] / predicted[chosen])
+    targets = np.log(
+        measured.seconds(predicted, model.roofline.dispatch)[chosen] / predicted[chosen]
+    )
     usual = int(np.clip(_STEPS_PER_KERNEL * len(chosen), _FEWEST_STEPS, _MOST_STEPS))
     weights = network.trained(
         examples_of(measured, chosen),

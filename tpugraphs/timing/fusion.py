@@ -107,9 +107,9 @@ class _Fuser:
 
     def _add_cheap(self, op: Op) -> None:
         size, homes = op.bytes, self.homes
-        if op.opcode == "broadcast" and self._is_computed(source := op.operands[0]):
-            if source.shape.elements < op.shape.elements:  # It would be computed over and over.
-                self.store(source)
+        is_spread = op.opcode == "broadcast" and op.operands[0].shape.elements < op.shape.elements
+        if is_spread and self._is_computed(op.operands[0]):  # It would be computed over and over.
+            self.store(op.operands[0])
         inputs: dict[Op, float] = {}
         length, is_tail = 1, False
         for operand in op.operands:

@@ -95,7 +95,8 @@ def simulated_devices(count: int) -> list[Any]:
     """Of a client of their own, so that `jax.devices()` stays as it is."""
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(num_devices=count).devices()
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 @contextmanager
@@ -129,7 +130,8 @@ def run_compiler(code: Code, platform: str, *, partition_only: bool) -> Any:
         folder = Path(name)
         (source := folder / f"program{code.suffix}").write_bytes(code.content)
         dump = str(folder / "dump") * partition_only
-        command = [sys.executable, "-P", "-c", _COMPILER, source, platform, str(code.devices), dump]
+        arguments = [str(source), platform, str(code.devices), dump]
+        command = [sys.executable, "-P", "-c", _COMPILER, *arguments]
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:

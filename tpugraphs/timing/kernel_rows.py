@@ -85,11 +85,13 @@ def identity(kernel: Kernel) -> dict[str, Any]:
 
 def bounds_of(roofline: Roofline, workload: Workload) -> list[str]:
     """For each kind, the unit that is busy longest."""
-    busiest = roofline.by_unit(workload.terms)[:, : len(BOUNDS)].argmax(axis=1)
-    idle = ~workload.terms[:, :-1].any(axis=1)
-    return ["memory" if is_idle else BOUNDS[unit] for unit, is_idle in zip(busiest, idle, strict=True)]
+    busy = roofline.by_unit(workload.terms)[:, : len(BOUNDS)]
+    busy[:, BOUNDS.index("memory")] += 1e-30  # For those that do next to nothing.
+    return [BOUNDS[unit] for unit in busy.argmax(axis=1)]
 
 
 def _padding_waste(work: Work, bound: str) -> float:
-    used, padded = (work.flops, work.padded_flops) if bound == "matrix" else (work.bytes, work.padded_bytes)
+    used, padded = (
+        (work.flops, work.padded_flops) if bound == "matrix" else (work.bytes, work.padded_bytes)
+    )
     return max(0.0, 1 - used / padded) if padded else 0.0

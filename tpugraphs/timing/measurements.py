@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from tpugraphs.data.hlo.program import Op
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.errors import InputError, concerning, first_few, warn
 from tpugraphs.timing.devices import Slice, device_of_kind, known_devices, slice_named
@@ -51,7 +52,10 @@ class Measurements:
     @cached_property
     def labels(self) -> Labels:
         """One for each timed kind of known work, and one for each program that has only a total."""
-        kinds, programs = np.flatnonzero(self.is_timed & self.is_known), np.flatnonzero(self._totals)
+        kinds, programs = (
+            np.flatnonzero(self.is_timed & self.is_known),
+            np.flatnonzero(self._totals),
+        )
         counts = [sparse.eye_array(len(self.works), format="csr")[kinds], self._runs[programs]]
         weights = np.append(np.sqrt(self.shares[kinds]), np.ones(len(programs)))
         return Labels(
@@ -123,27 +127,30 @@ def _slice_of(profile: Profile, given: Slice | None) -> Slice | None:
 
 def _on_likeliest_device(profiles: list[Profile], books: dict[Slice, Workbook]) -> list[Workload]:
     """The compiler's marks tell the platform, and the times themselves which of its devices."""
+    files = defaultdict(list)
+    for profile in profiles:
+        files[profile.path].append(profile)
     workloads = []
-    for platform in dict.fromkeys(map(_platform_of, profiles)):
-        own = [profile for profile in profiles if _platform_of(profile) == platform]
-        tries = [
-            [measured_workload(profile, Slice(device), books) for profile in own]
-            for device in known_devices().values()
-            if device.platform == platform
-        ]
-        workloads += (best := min(tries, key=_misfit))
+    for own in files.values():
+        platform = _platform_of([kernel.op for profile in own for kernel in profile.timings])
+        devices = [device for device in known_devices().values() if device.platform == platform]
+        tries = ([measured_workload(each, Slice(d), books) for each in own] for d in devices)
+        workloads += min(tries, key=_misfit)
+    for name, guessed in by_device(workloads).items():
         warn(
-            f"No device is named in {first_few([profile.name[:80] for profile in own])}. The times "
-            f"are most like {best[0].where.device.name}'s. Name it with --device (in Python, device=)."
+            f"No device is named in {first_few([each.name[:80] for each in guessed])}. The times "
+            f"are most like those of {name}, which is assumed. Name it with --device (in Python, "
+            "device=)."
         )
     return workloads
 
 
-def _platform_of(profile: Profile) -> str:
-    ops = [kernel.op for kernel in profile.timings]
+def _platform_of(ops: list[Op]) -> str:
     if any(shape.tile for op in ops for shape in op.shapes):
         return "tpu"
-    is_gpu = any(op.proto.fusion_kind == b"kInput" or b"queue" in op.proto.backend_config for op in ops)
+    is_gpu = any(
+        op.proto.fusion_kind == b"kInput" or b"queue" in op.proto.backend_config for op in ops
+    )
     return "gpu" if is_gpu else "cpu"
 
 

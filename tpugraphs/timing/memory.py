@@ -78,7 +78,7 @@ def peak_bytes(
 def _growth(
     schedule: Schedule, buffers: Buffers, freeable: set[Buffer], *, is_inner: bool
 ) -> float:
-    """Over what was held at its start. The results of a loop's body lie in the loop's own memory."""
+    """Over what was held at its start. A loop's body puts its results in the loop's memory."""
     reads = [buffers.read_by(kernel) for kernel in schedule.kernels]
     uses = Counter(buffer for read in reads for buffer in read)
     results = set(buffers(schedule.root))

@@ -31,7 +31,7 @@ class Territory:
     def familiarity(self, places: np.ndarray, reach: float) -> np.ndarray:
         """1 within it, a half at `reach` from it, and soon 0 beyond."""
         distances, _ = self._tree.query(places, eps=0.1, distance_upper_bound=3 * reach)
-        return 1 / (1 + (distances / reach) ** 4)
+        return 1 / (1 + (np.asarray(distances) / reach) ** 4)
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -70,7 +70,9 @@ class Remembered:
 
     def recall(self, places: np.ndarray, roofline: Roofline) -> tuple[np.ndarray, np.ndarray]:
         """The logarithm of a correction for each place, and how sure it is, from 0 to 1."""
-        distances, found = self._tree.query(places, _NEIGHBOURS, distance_upper_bound=4 * _BANDWIDTH)
+        distances, found = self._tree.query(
+            places, _NEIGHBOURS, distance_upper_bound=4 * _BANDWIDTH
+        )
         # The tree gives the index past the end where there is no neighbour.
         errors = np.append(np.log(self.seconds / roofline.seconds(self.terms)), 0)[found]
         weights = np.append(self.weights, 0)[found] * np.exp(-0.5 * (distances / _BANDWIDTH) ** 2)

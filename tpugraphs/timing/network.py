@@ -22,7 +22,7 @@ from tpugraphs.training.optimising import adamw, rise_and_decay
 
 _WIDTH, _ROUNDS, _HEAD = 48, 2, 160
 _KERNELS, _NODES = 192, 1536  # In every batch, so that one compilation serves for all.
-_LEARNING_RATE, _WEIGHT_DECAY = 4e-3, 0.05
+_LEARNING_RATE, _WEIGHT_DECAY = 4e-3, 0.3
 _SMOOTHING = 0.05  # Errors beyond this count in proportion, as they do in a median.
 
 
@@ -73,14 +73,18 @@ class Examples:
         self.wholes = np.hstack([[graph.whole for graph in graphs], surroundings], dtype=np.float32)
         self.sizes = np.array([len(graph.opcodes) for graph in graphs])
         self.starts = starts_of(self.sizes)[:-1]
-        edges = np.concatenate([g.edges + start for g, start in zip(graphs, self.starts, strict=True)])
+        edges = np.concatenate(
+            [g.edges + start for g, start in zip(graphs, self.starts, strict=True)]
+        )
         senders = np.concatenate([2 * edges[:, 0], 2 * edges[:, 1] + 1])
         receivers = np.concatenate([edges[:, 1], edges[:, 0]])
         directions = 2 * receivers + senders % 2
         order = np.argsort(receivers, kind="stable")
         self.senders, self.receivers = senders[order], receivers[order]
         self.weights = (1 / np.bincount(directions)[directions[order]]).astype(np.float32)
-        self.first_messages = np.searchsorted(self.receivers, np.append(self.starts, len(self.nodes)))
+        self.first_messages = np.searchsorted(
+            self.receivers, np.append(self.starts, len(self.nodes))
+        )
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -102,7 +106,9 @@ class Examples:
         )
         owners = _padded(owners, _NODES, _KERNELS)
         opcodes, values = _padded(self.opcodes[nodes], _NODES), _padded(self.nodes[nodes], _NODES)
-        return Kernels(opcodes, values, owners, messages, _padded(self.wholes[taken], _KERNELS)), taken
+        return Kernels(
+            opcodes, values, owners, messages, _padded(self.wholes[taken], _KERNELS)
+        ), taken
 
     def batches(self) -> Iterator[tuple[Kernels, np.ndarray]]:
         done = 0
@@ -117,8 +123,8 @@ def weight_shapes() -> dict[str, tuple[int, ...]]:
 
 
 @default_jax_settings()
-def corrections(weights: Weights, examples: Examples) -> np.ndarray:
-    weights = jax.device_put(weights)
+def corrections(stored: dict[str, np.ndarray], examples: Examples) -> np.ndarray:
+    weights = jax.device_put(stored)
     found = [(_predict(weights, batch), len(taken)) for batch, taken in examples.batches()]
     return np.concatenate([np.asarray(values)[:count] for values, count in found])
 
@@ -135,7 +141,10 @@ def trained(
 ) -> dict[str, np.ndarray]:
     """Examples are drawn in proportion to their `importance`."""
     network = KernelNetwork(nnx.Rngs(seed))
-    for scale, values in ((network.node_scale, examples.nodes), (network.whole_scale, examples.wholes)):
+    for scale, values in (
+        (network.node_scale, examples.nodes),
+        (network.whole_scale, examples.wholes),
+    ):
         scale.fit(values.mean(axis=0), np.maximum(values.std(axis=0), 0.3))
     weights, statistics = weights_of(network, nnx.Param), weights_of(network, layers.Statistic)
     rates = rise_and_decay(_LEARNING_RATE, steps, steps // 20)(np.arange(steps)).tolist()
@@ -172,7 +181,9 @@ def _step(
         errors = _predict(weights | statistics, batch) - targets
         return jnp.mean(jnp.hypot(errors, _SMOOTHING), where=jnp.arange(_KERNELS) < count)
 
-    changes, moments = adamw(rate, _WEIGHT_DECAY, 1).update(jax.grad(loss)(weights), moments, weights)
+    changes, moments = adamw(rate, _WEIGHT_DECAY, 1).update(
+        jax.grad(loss)(weights), moments, weights
+    )
     return optax.apply_updates(weights, changes), moments
 
 

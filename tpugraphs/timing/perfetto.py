@@ -35,7 +35,9 @@ def _events(line: Timeline, offset: float, room: float) -> Iterator[dict[str, An
         if span.inner and span.inner.spans and span.repeats:
             shown = int(min(span.repeats, max(1, room / loops // len(span.inner.spans))))
             for turn in range(shown):
-                yield from _events(span.inner, start + turn * span.inner.seconds, room / loops / shown)
+                yield from _events(
+                    span.inner, start + turn * span.inner.seconds, room / loops / shown
+                )
             if rest := round(span.repeats) - shown:
                 name = f"{rest:,} more rounds"
                 yield _event(span, name, start + shown * span.inner.seconds, start + span.seconds)

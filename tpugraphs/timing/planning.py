@@ -74,8 +74,8 @@ def _arguments(entry: Body) -> list[Op]:
 
 def _undo_fusions(source: Source, where: Slice) -> None:
     warn(
-        f"The program was compiled for a {str(source.compiled_for).upper()}, whose compiler may have "
-        f"widened its types or rewritten it. For {where}, give it before it is compiled."
+        f"The program was compiled for a {str(source.compiled_for).upper()}, whose compiler may "
+        f"have widened its types or rewritten it. For {where}, give it before it is compiled."
     )
     for computation in source.module.computations:
         for instruction in computation.instructions:

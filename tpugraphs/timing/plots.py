@@ -46,11 +46,15 @@ def plot_errors(programs: Sequence[Compared]) -> Figure:
     return figure
 
 
-def _roofline(axes: Axes, kernels: Sequence[KernelEstimate], seconds: float, device: Device) -> None:
+def _roofline(
+    axes: Axes, kernels: Sequence[KernelEstimate], seconds: float, device: Device
+) -> None:
     shown = [kernel for kernel in kernels if kernel.flops and kernel.bytes]
     intensities = [kernel.flops / kernel.bytes for kernel in shown]
     ridge = device.matrix_flops / device.memory_bandwidth
-    corners = np.array([min([ridge / 30, *intensities]) / 2, ridge, max([ridge * 5, *intensities]) * 2])
+    corners = np.array(
+        [min([ridge / 30, *intensities]) / 2, ridge, max([ridge * 5, *intensities]) * 2]
+    )
     roof = np.minimum(corners * device.memory_bandwidth, device.matrix_flops)
     axes.plot(corners, roof / 1e12, color="0.4")
     axes.scatter(
@@ -68,7 +72,8 @@ def _roofline(axes: Axes, kernels: Sequence[KernelEstimate], seconds: float, dev
 def _breakdown(axes: Axes, kernels: Sequence[KernelEstimate], seconds: float) -> None:
     top, others = kernels[:_MOST_BARS], kernels[_MOST_BARS:]
     names = [
-        label(f"{kernel.opcode} {kernel.shape} {PurePath(kernel.source or '').name}") for kernel in top
+        label(f"{kernel.opcode} {kernel.shape} {PurePath(kernel.source or '').name}")
+        for kernel in top
     ]
     shares = [100 * kernel.total_seconds / seconds for kernel in top]
     axes.barh(range(len(top)), shares, color=[_COLOURS[kernel.bound] for kernel in top])

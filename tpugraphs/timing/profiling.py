@@ -35,7 +35,7 @@ class Runnable(NamedTuple):
 
 
 def runnable(name: str, function: Callable[..., Any], args: Sequence[Any]) -> Runnable:
-    """It is called many times on the same arrays, so it may donate none. Abstract ones are zeros."""
+    """It is called many times on the same arrays, so it donates none. Abstract ones are zeros."""
     leaves, structure = jax.tree.flatten(tuple(args))
     is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
 

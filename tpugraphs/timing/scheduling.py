@@ -62,7 +62,7 @@ def _dependencies(kernels: list[Kernel]) -> _Needs:
 
 
 def _freeing_first(schedule: Schedule, needs: _Needs, buffers: Buffers) -> list[Kernel]:
-    """The program's own order, but a kernel that frees more than it takes runs as soon as it can."""
+    """The program's own order, but a kernel that frees more than it takes runs when it can."""
     kernels = schedule.kernels
     made = {kernel: buffers.made_by(kernel) for kernel in kernels}
     freeable = {buffer for each in made.values() for buffer in each} - {*buffers(schedule.root)}

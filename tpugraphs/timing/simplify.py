@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tpugraphs.data.hlo.details import attributes_of, group_of, trip_count
-from tpugraphs.data.hlo.kernels import CONTROL, FREE
+from tpugraphs.data.hlo.kernels import CONTROL
 from tpugraphs.data.hlo.program import Body, Op, Program
 from tpugraphs.data.hlo.shapes import Shape, shape_of
 from tpugraphs.timing import opcodes
@@ -159,7 +159,9 @@ def _with_copies(entry: Body, donated: frozenset[int]) -> Body:
         if op is entry.root and op.opcode == "tuple":
             op.operands = [*map(returned, op.operands)]
         ops.append(op)
-    return Body(entry.name, ops, entry.root if entry.root.opcode in FREE else returned(entry.root))
+    return Body(
+        entry.name, ops, entry.root if entry.root.opcode == "tuple" else returned(entry.root)
+    )
 
 
 def changed_places(root: Op) -> Iterator[int]:

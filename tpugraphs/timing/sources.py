@@ -181,8 +181,8 @@ def _built(code: jax_internals.Code, where: Slice) -> Source:
         return Source(module, None, code.devices)
     if platform == "gpu" and not _is_present(where, code.devices):
         raise InputError(
-            f"is not compiled for {where.device.name}, and this machine has no such device. Kernels "
-            "are predicted only for TPUs. Give the optimised HLO from a machine that has one."
+            f"is not compiled for {where.device.name}, and this machine has no such device. "
+            "Kernels are predicted only for TPUs. Give the optimised HLO from one that has."
         )
     return Source(
         jax_internals.run_compiler(code, platform, partition_only=False), platform, code.devices

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpugraphs.data.hlo.kernels import Kernel, Schedule
 from tpugraphs.data.profiles.profile import Profile
@@ -50,7 +51,7 @@ class Workload:
     def surroundings(self) -> np.ndarray:
         """What tells whether a kernel finds its data in a cache, and the processor to itself."""
         sizes = np.array([work.padded_bytes for work in self.works])
-        columns = [self.runs, len(self.kinds), sizes @ self.counts, self.counts]
+        columns: list[ArrayLike] = [self.runs, len(self.kinds), sizes @ self.counts, self.counts]
         return np.log1p(np.stack(np.broadcast_arrays(*columns), 1)).reshape(-1, SURROUNDINGS)
 
     @cached_property

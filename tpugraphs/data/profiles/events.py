@@ -106,7 +106,10 @@ def host_profile(device: str, program: Program, ops: Spans, finishes: Spans) -> 
     own = np.array([name in kernels for name in ops.numbers])[names] | (device != "cpu")
     if device == "cpu":
         # A loop fusion's caller takes on what the other threads are too busy for, and then waits.
-        is_loop = [name in kernels and kernels[name].op.proto.fusion_kind == b"kLoop" for name in ops.numbers]
+        is_loop = [
+            name in kernels and kernels[name].op.proto.fusion_kind == b"kLoop"
+            for name in ops.numbers
+        ]
         waits = np.where(is_loop, 1, _BUSY)[names[own]]
         returns = (starts + durations)[own]
         weights = np.append(np.full(len(waits), _BUSY), waits)

@@ -1,6 +1,7 @@
 """Finding profiles, and choosing the reader for each."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -36,7 +37,10 @@ def load_profiles(
     profiles = []
     for item in tracked(list(dict.fromkeys(items)), "Reading profiles", progress):
         try:
-            profiles += [item] if isinstance(item, Profile) else _read(item)
+            if isinstance(item, Profile):
+                profiles.append(item)
+            else:
+                profiles += [replace(profile, path=item) for profile in _read(item)]
         except InputError as error:
             if not skip_bad:
                 raise

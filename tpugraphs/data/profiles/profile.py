@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 from tpugraphs.data.hlo.details import trip_count
@@ -26,6 +27,7 @@ class Profile:
         seconds: one run of the whole program, if the file says it.
         timings: for each kernel that was timed, its runs and the seconds of one.
         schedule: all kernels in order. None if the file has kernels but not their program.
+        path: the file.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Profile:
     seconds: float | None
     timings: dict[Kernel, Timing]
     schedule: Schedule | None = None
+    path: Path | None = None
 
     def __repr__(self) -> str:
         return f"Profile({self.name!r}, device={self.device!r}, {len(self.timings)} kernels)"

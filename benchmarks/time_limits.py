@@ -27,6 +27,7 @@ from tpugraphs.timing.planning import plan_of
 from tpugraphs.timing.sources import Source, source_of
 
 PROFILE_BYTES, PROGRAMS = 500e6, 150
+LAYERS = 1115  # Of nine kernels each.
 
 
 def deep_gradient(widths: list[int]) -> tuple[Callable[..., Any], Any]:
@@ -96,7 +97,7 @@ def main() -> None:
     )
     print_table(["generated profile", "MB", "seconds", "peak GiB"], rows)
 
-    alike, distinct = [1024] * 1700, [128 + 8 * number for number in range(1700)]
+    alike, distinct = [1024] * LAYERS, [128 + 8 * number for number in range(LAYERS)]
     speeds = {
         "layers alike, tpu-v5e": seconds_to_estimate(alike, "tpu-v5e"),
         "layers alike, tpu-v4": seconds_to_estimate(alike, "tpu-v4"),

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from math import prod
 
@@ -43,7 +43,7 @@ class Device:
     axes: int = 1
     wraps_at: int = 0
 
-    @property
+    @cached_property
     def platform(self) -> str:
         return self.name.partition("-")[0]
 

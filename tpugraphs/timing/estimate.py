@@ -11,7 +11,7 @@ from tpugraphs.timing.devices import slice_named
 from tpugraphs.timing.kernel_rows import BOUNDS, KernelEstimate, kernel_rows
 from tpugraphs.timing.model import TimeModel, device_model
 from tpugraphs.timing.perfetto import write_trace
-from tpugraphs.timing.planning import Plan, Route, plan_of
+from tpugraphs.timing.planning import Plan, Route, plan_of, without_garbage_collection
 from tpugraphs.timing.sources import local_slice, source_of
 from tpugraphs.timing.timeline import Timeline
 from tpugraphs.timing.units import duration, size
@@ -123,6 +123,7 @@ def estimate(
     return found
 
 
+@without_garbage_collection()
 def estimate_plan(plan: Plan, model: DeviceModel) -> Estimate:
     workload = workload_of(plan.schedule, Workbook(plan.where))
     found = model.predict(workload)

@@ -29,6 +29,8 @@ class Buffers:
 
     def __call__(self, op: Op) -> tuple[Buffer, ...]:
         if (buffers := self._of.get(op)) is None:
+            if not _viewed(op):
+                return self._of.setdefault(op, self._find(op))
             # Not by recursion: a chain of views may be thousands long.
             stack = [op]
             while stack:
@@ -86,18 +88,17 @@ def _growth(
     for kernel, read in zip(schedule.kernels, reads, strict=True):
         made = [each for each in buffers.made_by(kernel) if not (is_inner and each in results)]
         freeable.update(made)
-        uses.subtract(read)
-        dying = [
-            b.size for b in (*read, *made) if not uses[b] and b in freeable and b not in results
-        ]
-        reused = 0.0
-        if _works_in_place(kernel):
-            inputs = (b.size for b in read if not uses[b] and b in freeable and b not in results)
-            reused = sum((Counter(inputs) & Counter(b.size for b in made)).elements())
-        inner = (_growth(each, buffers, set(), is_inner=True) for each in kernel.called)
+        for buffer in read:
+            uses[buffer] -= 1
+        dying = [b.size for b in read if not uses[b] and b in freeable and b not in results]
         level += sum(buffer.size for buffer in made)
-        peak = max(peak, level - reused + max(inner, default=0))
-        level -= sum(dying)
+        if kernel.called or level > peak:
+            reused = 0.0
+            if dying and _works_in_place(kernel):
+                reused = sum((Counter(dying) & Counter(b.size for b in made)).elements())
+            inner = (_growth(each, buffers, set(), is_inner=True) for each in kernel.called)
+            peak = max(peak, level - reused + max(inner, default=0))
+        level -= sum(dying) + sum(b.size for b in made if not uses[b] and b not in results)
     return peak
 
 

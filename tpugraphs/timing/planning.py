@@ -1,6 +1,8 @@
 """A program's kernels on one device, in order: the compiler's own, or those that we predict."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from tpugraphs.data.hlo.details import group_of
@@ -25,6 +27,19 @@ class Plan(NamedTuple):
     peak_bytes: int
 
 
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A large program is millions of objects, all in use. Searching them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_garbage_collection()
 def plan_of(source: Source, where: Slice) -> Plan:
     device, module = where.device, source.module
     route: Route = "compiled" if source.compiled_for == device.platform else "predicted"

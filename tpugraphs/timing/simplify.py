@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tpugraphs.data.hlo.details import attributes_of, group_of, trip_count
 from tpugraphs.data.hlo.kernels import CONTROL
@@ -25,7 +26,7 @@ def _simplified(body: Body) -> Body:
     copies: dict[Op, Op] = {}
     alike: dict[object, list[Op]] = defaultdict(list)
     for op in body.ops:
-        copy = op.reading([copies[operand] for operand in op.operands])
+        copy = op.reading([*map(copies.__getitem__, op.operands)])
         if (same := _already_computed(copy)) is None:
             _rewrite(copy, op)
             same = copy if copy.opcode in _NEVER_MERGED else _merged(copy, alike)
@@ -65,12 +66,7 @@ def _already_computed(op: Op) -> Op | None:
 
 
 def _rewrite(op: Op, original: Op) -> None:
-    if any(
-        shape.tile or shape.space or shape.layout[-1:] != (0,) for shape in op.shapes if shape.dims
-    ):
-        op.shapes = tuple(
-            shape_of(*shape[:2]) for shape in op.shapes
-        )  # Another device chose these.
+    op.shapes = _in_default_layouts(op.shapes)
     if op.opcode in CONTROL:
         op.called = [*map(_simplified, op.called)]
         # Found before constants are folded, since folding does not work out their values.
@@ -78,10 +74,10 @@ def _rewrite(op: Op, original: Op) -> None:
             config = json.dumps({"known_trip_count": {"n": count}}).encode()
             op.proto = type(op.proto)(backend_config=config)
     elif (
-        op.operands
+        op.shape.elements <= _FOLDED_ELEMENTS
+        and op.operands
         and all(operand.opcode == "constant" for operand in op.operands)
         and (op.opcode in opcodes.ELEMENTWISE or op.opcode in opcodes.MOVES)
-        and op.shape.elements <= _FOLDED_ELEMENTS
         and op.opcode not in _NEVER_MERGED
     ):
         folded = repr((op.opcode, [id(operand) for operand in op.operands])).encode()
@@ -91,12 +87,18 @@ def _rewrite(op: Op, original: Op) -> None:
         op.opcode = "reshape"
 
 
+@lru_cache(1 << 14)
+def _in_default_layouts(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    """Any others were chosen for another device."""
+    return tuple(shape_of(*shape[:2]) for shape in shapes)
+
+
 def _merged(op: Op, alike: dict[object, list[Op]]) -> Op:
     """An earlier op that computes the same, or else this one."""
     constant = op.opcode == "constant" and (op.proto.literal, op.proto.backend_config)
     if constant and not any(constant):  # The reader left its values out.
         return op
-    reducers = tuple(inner.opcode for body in op.called for inner in body.ops)
+    reducers = tuple(inner.opcode for inner in op.called[0].ops) if op.called else ()
     earlier = alike[op.opcode, op.shapes, constant, op.offset, reducers, *op.operands]
     for other in earlier[:8]:
         if constant or attributes_of(other) == attributes_of(op):

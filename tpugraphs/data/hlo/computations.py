@@ -14,7 +14,7 @@ from tpugraphs.data.hlo.messages import text
 from tpugraphs.errors import InputError
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One use of an `HloInstructionProto`. `origin` is that proto's number in module order."""
 
@@ -41,16 +41,15 @@ def read_computations(module: Any) -> dict[int, Computation]:
             raise damaged(proto, "repeats an id")
         for node in nodes.values():
             own = node.instruction
-            node.operands = [_find(nodes, operand, own, "operand") for operand in own.operand_ids]
+            for operand in own.operand_ids[:]:  # A list is quicker to go through.
+                node.operands.append(nodes.get(operand) or _find(nodes, operand, own, "operand"))
         root = _find(nodes, proto.root_id, proto, "root")
         computations[proto.id] = Computation(proto.name, list(nodes.values()), root)
         count += len(nodes)
     for computation in computations.values():
         for node in computation.nodes:
-            node.called = [
-                _find(computations, called, node.instruction, "called computation")
-                for called in node.instruction.called_computation_ids
-            ]
+            if ids := (own := node.instruction).called_computation_ids:
+                node.called = [_find(computations, i, own, "called computation") for i in ids]
     return computations
 
 
@@ -95,7 +94,7 @@ def _checked_entry(
 
 
 def _is_call(node: Node) -> bool:
-    return node.instruction.opcode == b"call" and len(node.called) == 1
+    return len(node.called) == 1 and node.instruction.opcode == b"call"
 
 
 def _inlined_size(entry: Computation) -> int:
@@ -164,7 +163,11 @@ def operands_first(ends: Sequence[Node]) -> list[Node]:
     """These nodes and all that they read, in the depth-first order in which XLA lists them."""
     done: dict[Node, None] = {}
     entered: set[Node] = set()
-    stack = [(node, False) for node in reversed(ends)]
+    for end in ends:  # Most lists are in such an order already.
+        if not all(map(done.__contains__, end.operands)):
+            break
+        done[end] = None
+    stack = [(node, False) for node in reversed(ends[len(done) :])]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:

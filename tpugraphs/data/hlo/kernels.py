@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from tpugraphs.data.hlo.program import Body, Op
@@ -39,6 +40,7 @@ class Kernel:
     called: list["Schedule"] = field(default_factory=list)
     is_async: bool = False
     awaits: "Kernel | None" = None
+    _hero: Op | None = field(default=None, init=False)
 
     @classmethod
     def alone(cls, op: Op) -> "Kernel":
@@ -47,11 +49,13 @@ class Kernel:
     @property
     def hero(self) -> Op:
         """The op that says most about it."""
-        return max(reversed(self.body), key=_prominence, default=self.op)
+        self._hero = self._hero or max(reversed(self.body), key=_prominence, default=self.op)
+        return self._hero
 
     @property
     def source(self) -> str | None:
-        return next((op.source for op in (self.hero, self.op, *self.body) if op.source), None)
+        others = (op.source for op in (self.op, *self.body) if op.source)
+        return self.hero.source or next(others, None)
 
 
 class Schedule(NamedTuple):
@@ -105,12 +109,17 @@ def kernel_of(op: Op) -> Kernel:
 
 
 def _prominence(op: Op) -> tuple[int, float]:
-    if op.opcode in FREE or op.opcode in ("broadcast", "convert", "reshape"):
-        return 0, op.bytes
-    if op.opcode in COLLECTIVES or op.opcode in MATMULS:
-        return 3 + (op.opcode in MATMULS), op.bytes
+    return _rank(op.opcode), op.bytes
+
+
+@cache
+def _rank(opcode: str) -> int:
+    if opcode in FREE or opcode in ("broadcast", "convert", "reshape"):
+        return 0
+    if opcode in COLLECTIVES or opcode in MATMULS:
+        return 3 + (opcode in MATMULS)
     rarer = ("reduce", "scatter", "gather", "sort", "dynamic-update", "select-and", "custom")
-    return 1 + op.opcode.startswith(rarer), op.bytes
+    return 1 + opcode.startswith(rarer)
 
 
 def _is_small(op: Op) -> bool:

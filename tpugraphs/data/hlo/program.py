@@ -73,7 +73,7 @@ def read_program(module: Any, *, inline: bool = False) -> Program:
         for each in module.schedule.entries
         for place, instruction in enumerate(each.sequence.instruction_ids)
     }
-    source_of = _source_finder(module.stacks)
+    source_of, opcode_of = _source_finder(module.stacks), cache(text)
 
     @cache
     def body_of(computation: computations.Computation) -> Body:
@@ -85,11 +85,11 @@ def read_program(module: Any, *, inline: bool = False) -> Program:
             proto = node.instruction
             ops[node] = op = Op(
                 text(proto.name),
-                text(proto.opcode),
+                opcode_of(proto.opcode),
                 leaves(proto.shape),
-                [ops[operand] for operand in node.operands],
+                [*map(ops.__getitem__, node.operands)],
                 proto,
-                [body_of(callee) for callee in node.called],
+                [*map(body_of, node.called)],
                 source_of(proto.metadata),
             )
             if op.opcode == "get-tuple-element":
@@ -126,7 +126,7 @@ def _source_finder(stacks: Any) -> Callable[[Any], str | None]:
         return next((f"{text(file)}:{line}" for file, line in own or lines), None)
 
     def source_of(metadata: Any) -> str | None:
-        if metadata.stack_frame and (line := user_line(metadata.stack_frame)):
+        if line := user_line(metadata.stack_frame):
             return line
         return f"{text(file)}:{metadata.source_line}" if (file := metadata.source_file) else None
 

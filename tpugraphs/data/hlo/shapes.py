@@ -25,10 +25,7 @@ class Shape(NamedTuple):
     space: int  # 0 is the device's main memory.
     elements: int
     bits: int  # Of each element.
-
-    @property
-    def bytes(self) -> float:
-        return self.elements * self.bits / 8
+    bytes: float
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
@@ -48,7 +45,8 @@ def shape_of(
         layout = tuple(reversed(range(len(dims))))
     width = re.search(r"\d+", dtype)
     bits = int(width[0]) if width else 8 * (dtype == "pred")
-    return Shape(dtype, dims, layout, tile if all(tile) else (), space, prod(dims), bits)
+    tile, elements = tile if all(tile) else (), prod(dims)
+    return Shape(dtype, dims, layout, tile, space, elements, bits, elements * bits / 8)
 
 
 def leaves(shape: Any) -> tuple[Shape, ...]:

@@ -3,7 +3,8 @@
     python -m benchmarks.time_fusion
 
 Real fusions are taken apart, and their ops given to our pass. For a program that was timed whole,
-the pass starts from its JAX source.
+the pass starts from its JAX source. Fusions that carry a collective are left out: we keep the
+collective as a kernel that runs beside the others.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from benchmarks.tpu_programs import recorded, v4_programs, v4_rows
 from tpugraphs.cli.output import print_table
-from tpugraphs.data.hlo.kernels import FREE, Kernel
+from tpugraphs.data.hlo.kernels import COLLECTIVES, FREE, Kernel
 from tpugraphs.data.hlo.program import Body, Op
 from tpugraphs.timing.fusion import fused
 
@@ -22,6 +23,8 @@ def refused(kernel: Kernel) -> int:
     copies = {op: Op(op.name, "parameter", op.shapes, [], op.proto) for op in kernel.reads}
     for op in kernel.body:
         copies[op] = op.reading([copies[operand] for operand in op.operands])
+        if op.opcode == "bitcast":  # What it was before layouts were chosen.
+            copies[op].opcode = "reshape"
     results = [copies[op] for op in kernel.outputs]
     root = Op("results", "tuple", kernel.op.shapes, results, kernel.op.proto)
     return len(fused(Body("kernel", [*copies.values(), root], root)).kernels)
@@ -50,7 +53,9 @@ def main() -> None:
             kernel
             for profile in profiles
             for kernel in profile.timings
-            if kernel.op.opcode == "fusion" and computing_ops([kernel]) > 1 and not kernel.is_async
+            if kernel.op.opcode == "fusion"
+            and computing_ops([kernel]) > 1
+            and not any(op.opcode in COLLECTIVES for op in kernel.body)
         ]
         if fusions:
             counts = [computing_ops([kernel]) for kernel in fusions]

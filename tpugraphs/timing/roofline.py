@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
+from scipy import linalg, optimize, sparse
 
 from tpugraphs.timing.work import TERMS, UNITS, Work
 
@@ -109,7 +109,16 @@ def fit_platform(platform: str, devices: Mapping[str, Labels]) -> dict[str, Roof
         fitted = zip(rooflines(offsets)[1:], devices.values(), strict=True)
         return np.concatenate([offsets, *(_misfit(each, labels) for each, labels in fitted)])
 
-    found = optimize.least_squares(residuals, np.zeros((len(devices) + 1) * len(NAMES)), ftol=1e-5)
+    def jacobian(offsets: np.ndarray) -> np.ndarray:
+        """A device's labels depend only on its own coefficients, so each is differenced alone."""
+        fitted = zip(rooflines(offsets)[1:], devices.values(), strict=True)
+        blocks = [_slopes(each, labels) for each, labels in fitted]
+        shared, own = np.vstack(blocks), linalg.block_diag(*blocks)
+        by_label = np.hstack([shared * _PLATFORM_SPREAD[platform], own * _DEVICE_SPREAD])
+        return np.vstack([np.eye(len(offsets)), by_label])
+
+    start = np.zeros((len(devices) + 1) * len(NAMES))
+    found = optimize.least_squares(residuals, start, jacobian, ftol=1e-5)
     return dict(zip([platform, *devices], rooflines(found.x), strict=True))
 
 
@@ -121,6 +130,12 @@ def refit(start: Roofline, labels: Labels, spread: float) -> Roofline:
 
     found = optimize.least_squares(residuals, np.zeros(len(NAMES)), ftol=1e-5)
     return Roofline(start.logs + found.x * spread)
+
+
+def _slopes(roofline: Roofline, labels: Labels) -> np.ndarray:
+    """`[labels, coefficients]`."""
+    slopes = optimize.approx_fprime(roofline.logs, lambda logs: _misfit(Roofline(logs), labels))
+    return np.reshape(slopes, (-1, len(NAMES)))
 
 
 def _misfit(roofline: Roofline, labels: Labels) -> np.ndarray:

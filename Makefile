@@ -68,9 +68,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Trains the shipped models again. TPUGRAPHS_DATA must name the sample: see docs/model-card.md.
+# Trains the shipped models again. It needs TPUGRAPHS_DATA and TPUGRAPHS_TIMINGS: see docs/model-card.md.
 PRETRAIN = $(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/npz/layout/xla/default/train" --overwrite
 pretrained: install
 	$(PRETRAIN) --out tpugraphs/pretrained/layout --recipe pretrained
 	$(PRETRAIN) --out tpugraphs/pretrained/layout-random --recipe pretrained-random
 	rm -r tpugraphs/pretrained/*/run.json tpugraphs/pretrained/*/metrics.jsonl tpugraphs/pretrained/*/tensorboard
+	$(BIN)/python -m benchmarks.pretrain_time

@@ -18,7 +18,9 @@ from tpugraphs.tuning import collection, space, tuner
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need the network, a cluster or minutes. Other tests run them; here they are only parsed.
-_PARSED_ONLY = re.compile(r"^tpugraphs (download|demo)|--distributed|--coordinator-address")
+_PARSED_ONLY = re.compile(
+    r"^tpugraphs (download|demo|calibrate|\w+ examples/)|--distributed|--coordinator-address"
+)
 _EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
 
 

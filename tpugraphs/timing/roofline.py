@@ -134,8 +134,8 @@ def refit(start: Roofline, labels: Labels, spread: float) -> Roofline:
 
 def _slopes(roofline: Roofline, labels: Labels) -> np.ndarray:
     """`[labels, coefficients]`."""
-    slopes = optimize.approx_fprime(roofline.logs, lambda logs: _misfit(Roofline(logs), labels))
-    return np.reshape(slopes, (-1, len(NAMES)))
+    moved = [_misfit(Roofline(roofline.logs + step), labels) for step in np.eye(len(NAMES)) * 1e-7]
+    return np.transpose(moved - _misfit(roofline, labels)) / 1e-7
 
 
 def _misfit(roofline: Roofline, labels: Labels) -> np.ndarray:

@@ -54,6 +54,8 @@ def main() -> None:
         **{f"{name}, whole": judged([given[name]]) for name in WHOLE},
         "v4, all of it": judged([given["v4 programs"] + given["v4 profiles"]]),
     }
+    # The profile also has two programs of microseconds, which make the step's data.
+    results["v5p step, whole"] = [max(results["v5p step, whole"], key=lambda row: row["seconds"])]
     print_each(results["v6e programs, each"] + results["v5p step, whole"])
     rows = []
     for name, programs in results.items():

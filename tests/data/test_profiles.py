@@ -4,6 +4,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import tpugraphs as tg
@@ -69,16 +70,19 @@ def test_the_two_tables_of_a_real_step_agree(timings):
     assert any(len(kernel.body) > 5 for kernel in tree.timings)
 
 
-def test_real_matmuls_come_near_the_published_peak_and_never_pass_it(timings):
-    shares = [
-        2 * op.shape.elements * op.operands[0].shape.dims[1] / timing.seconds / 275e12
+def test_real_profiles_of_matmuls_agree_with_their_sources_table(timings):
+    table = pd.read_csv(timings / "tpu-v4/programs.csv").query("op == 'matmul'")
+    stated = dict(zip(table["shape"], table.program_us, strict=True))
+    found = {
+        "x".join(map(str, [*op.shape.dims, op.operands[0].shape.dims[1]])): timing.seconds * 1e6
         for profile in tg.load_profiles(timings / "tpu-v4/profiles")
         for kernel, timing in profile.timings.items()
         for op in kernel.body
         if op.opcode == "convolution"
-    ]
-    assert len(shares) == 80
-    assert 0.7 < max(shares) < 1
+    }
+    ratios = [found[shape] / stated[shape] for shape in found.keys() & stated]
+    assert len(ratios) >= 10
+    assert np.median(np.abs(np.log(ratios))) < 0.05
 
 
 @pytest.mark.parametrize("folder", ["gpu", "tpu-v6e", "tpu7x"])

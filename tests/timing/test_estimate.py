@@ -174,3 +174,12 @@ def test_the_trace_spans_the_estimate_and_its_events_nest(tmp_path, name):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(tg.InputError, match=message):
         tg.estimate(dense, array(8, 8), array(8, 8), **arguments)
+
+
+@pytest.mark.parametrize("shape", [(512, 1000), (1, 768, 1536), (4, 100, 512)])
+def test_an_axis_of_length_one_costs_no_kernel(shape):
+    def scaled(x):
+        return x / jnp.sqrt(jnp.sum(x * x, -1, keepdims=True))
+
+    found = tg.estimate(scaled, jax.ShapeDtypeStruct(shape, "float32"), device="tpu-v4")
+    assert len(found.kernels) == 3  # The sum, its root, and the division.

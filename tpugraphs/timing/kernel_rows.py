@@ -9,7 +9,7 @@ from tpugraphs.timing.roofline import Roofline
 from tpugraphs.timing.work import UNITS, Work
 from tpugraphs.timing.workload import Workload
 
-BOUNDS = tuple(unit for unit in UNITS if unit != "launch")
+BOUNDS = tuple(unit for unit in UNITS if unit != "serial")
 
 
 @dataclass(frozen=True)

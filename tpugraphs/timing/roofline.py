@@ -1,6 +1,6 @@
 """The analytic model: a kernel's work, at a fitted share of each of the device's peak rates.
 
-A kernel takes its launch, and a soft maximum of the times of the matrix unit, the vector unit,
+A kernel takes its serial work, and a soft maximum of the times of the matrix unit, the vector unit,
 memory and the network. Each kind of work has one coefficient. A platform's devices share
 these, and each departs from them only as far as its own measurements demand.
 """
@@ -19,7 +19,7 @@ NAMES = (*TERMS, "overlap", "dispatch")
 # Before any measurement: how many times its time at peak each kind of work takes.
 _EXPECTED = {
     **dict.fromkeys(NAMES, 1.25),
-    **{"matmul": 1.1, "custom": 1.5, "transcendental": 4, "half": 4, "reduction": 2},
+    **{"matmul": 1.1, "custom": 1.5, "transcendental": 4, "half": 10, "reduction": 2},
     **{"relayout": 6, "sort": 8, "index": 1, "reread": 1, "on_chip": 0.15, "partial_tiles": 8},
     **{"ring": 1, "neighbour": 1, "hops": 10, "launch": 0.5, "overlap": 4, "dispatch": 1},
 }
@@ -30,7 +30,12 @@ _BY_PLATFORM: dict[str, dict[str, float]] = {
 }
 # How far, as a logarithm, a platform's coefficient may lie from the expected, and a device's from
 # its platform's.
-_PLATFORM_SPREAD = {"tpu": 0.5, "gpu": 0.5, "cpu": 2.0}
+# A TPU is built to run large matmuls and transfers near its peak, so those are known best.
+_PLATFORM_SPREAD = {
+    "tpu": np.array([0.08 if name in ("matmul", "read", "write") else 0.5 for name in NAMES]),
+    "gpu": np.full(len(NAMES), 0.5),
+    "cpu": np.full(len(NAMES), 2.0),
+}
 _DEVICE_SPREAD = 0.2
 _NOISE = 0.15  # Of a label, as a logarithm. Errors beyond it count less than in squares.
 

@@ -23,10 +23,11 @@ from tpugraphs.timing.tiling import (
 # The units of a device, and the kinds of work that each does.
 UNITS = {
     "matrix": ("matmul", "convolution", "custom"),
-    "vector": ("elementwise", "transcendental", "half", "reduction", "relayout", "sort", "index"),
+    "vector": ("elementwise", "transcendental", "reduction", "relayout", "sort", "index"),
     "memory": ("read", "write", "reread", "on_chip", "partial_tiles"),
     "network": (*Traffic._fields, "host"),
-    "launch": ("launch",),
+    # Nothing runs beside these. A TPU has no float16, and converts it before and after its work.
+    "serial": ("half", "launch"),
 }
 TERMS = tuple(term for terms in UNITS.values() for term in terms)
 
@@ -166,6 +167,8 @@ class _Counter:
             self.work.padded_flops += padded
             seconds = padded * opcodes.matrix_passes(op, device) / device.matrix_flops
             self.terms["convolution" if matmul.taps > 1 else "matmul"] += seconds
+        if left.dtype == "f16" and device.platform == "tpu":  # Anew for each block.
+            self._vector("half", matmul.flops * share / _BLOCK)
         held = min(matmul.m, matmul.n) * matmul.k * left.bits / 8
         if held > device.on_chip_mib * 2**20 / 4 and min(matmul.m, matmul.n) > _BLOCK:
             again = matmul.flops / _BLOCK * left.bits / 8 - sum(o.bytes for o in op.operands[:2])

@@ -80,9 +80,10 @@ def test_real_profiles_of_matmuls_agree_with_their_sources_table(timings):
         for op in kernel.body
         if op.opcode == "convolution"
     }
-    ratios = [found[shape] / stated[shape] for shape in found.keys() & stated]
-    assert len(ratios) >= 10
-    assert np.median(np.abs(np.log(ratios))) < 0.05
+    (shared,) = found.keys() & stated
+    assert found[shared] == pytest.approx(stated[shared], rel=0.02)
+    rates = [2e6 * np.prod([*map(int, shape.split("x"))]) / us for shape, us in found.items()]
+    assert 275e12 / 3 < max(rates) < 275e12  # The published peak.
 
 
 @pytest.mark.parametrize("folder", ["gpu", "tpu-v6e", "tpu7x"])

@@ -153,13 +153,20 @@ def write_versioned(path: Path, version: int, fields: Mapping[str, Any]) -> None
 
 
 def read_versioned(
-    path: Path, version: int, types: Mapping[str, Any], remedy: str
+    path: Path,
+    version: int,
+    types: Mapping[str, Any],
+    remedy: str,
+    defaults: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """These fields of a JSON file that `write_versioned` wrote, in this version or before."""
+    """These fields of a JSON file that `write_versioned` wrote, in this version or before.
+
+    `defaults` are for the fields that earlier versions lack.
+    """
     from pydantic import TypeAdapter
 
     try:
-        fields = parse_json(path.read_bytes())
+        fields = {**(defaults or {}), **parse_json(path.read_bytes())}
         if fields["format_version"] <= version:
             for key, expected in types.items():
                 TypeAdapter(expected).validate_python(fields[key], strict=True)

@@ -1,4 +1,4 @@
-"""Every use of an interface that JAX does not promise to keep. After an upgrade, look here first.
+"""Interfaces that JAX does not promise to keep. After an upgrade, look at all files of this name.
 
 JAX is imported inside the functions, since reading HLO text does not need it in this process.
 """
@@ -7,10 +7,9 @@ import hashlib
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from itertools import count
+from collections.abc import Callable, Sequence
 from numbers import Number
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -39,10 +38,12 @@ except Exception as error:
     sys.exit(2)
 """
 
-_CONFIGURABLE = ("conv_general_dilated", "dot_general", "reshape")
-_SITE_TAG = "tpugraphs_site_"
 
-Axes = tuple[int, ...]  # All of a tensor's axes, from minor to major; none to leave it free.
+class JitSettings(NamedTuple):
+    """By the place of a flat argument."""
+
+    donated: list[int]
+    shardings: dict[int, Any]
 
 
 class ParserError(Exception):
@@ -91,46 +92,47 @@ def serialised_module(program: Any) -> bytes | None:
     return serialise and serialise()
 
 
-def tag_sites(jaxpr: Any) -> tuple[Any, list[tuple[tuple[int, ...], ...]]]:
-    """Numbers the convolutions, dots and reshapes: the *sites*.
+def jit_settings(closed: Any) -> JitSettings | None:
+    """If the jaxpr is nothing but a call of a jitted function."""
+    from jax.sharding import Sharding
 
-    Returns a jaxpr whose HLO instructions say which site they came from, and for each site the
-    shapes of its output and operands.
-    """
-    shapes = []
-
-    def tag(number: int, equation: Any) -> list[Any]:
-        shapes.append(tuple(v.aval.shape for v in [*equation.outvars, *equation.invars]))
-        source = equation.source_info
-        names = source.name_stack.extend(f"{_SITE_TAG}{number}")
-        return [equation.replace(source_info=source.replace(name_stack=names))]
-
-    return _rewrite(jaxpr, tag), shapes
-
-
-def site_of(op_name: str) -> int | None:
-    """The site that an instruction of a tagged jaxpr came from, by its metadata."""
-    found = re.search(rf"{_SITE_TAG}(\d+)", op_name)
-    return int(found[1]) if found else None
+    if [equation.primitive.name for equation in closed.eqns] != ["jit"]:
+        return None
+    call, settings = closed.eqns[0], JitSettings([], {})
+    places = {id(variable): place for place, variable in enumerate(inner_jaxpr(closed).invars)}
+    stated = zip(call.params["donated_invars"], call.params["in_shardings"], strict=True)
+    for variable, (is_donated, sharding) in zip(call.invars, stated, strict=True):
+        if (place := places.get(id(variable))) is not None:
+            settings.donated.extend([place] * is_donated)
+            if isinstance(sharding, Sharding):
+                settings.shardings[place] = sharding
+    return settings
 
 
-def constrain_sites(jaxpr: Any, layouts: Mapping[int, Sequence[Axes]]) -> Any:
-    """A jaxpr in which these sites' output and operands have these layouts."""
-    from jax.extend.core import Var
+def inner_jaxpr(closed: Any) -> Any:
+    """The jaxpr of a closed one. Later versions of JAX make the two classes one."""
+    from jax.extend.core import Jaxpr
 
-    def constrain(number: int, equation: Any) -> list[Any]:
-        if number not in layouts:
-            return [equation]
-        before, inputs = [], []
-        for operand, axes in zip(equation.invars, layouts[number][1:], strict=True):
-            inputs.append(Var(operand.aval) if axes else operand)
-            before += _constraint(equation, operand, inputs[-1], axes)
-        (output,), axes = equation.outvars, layouts[number][0]
-        result = Var(output.aval) if axes else output
-        after = _constraint(equation, result, output, axes)
-        return [*before, equation.replace(invars=inputs, outvars=[result]), *after]
+    return closed if isinstance(closed, Jaxpr) else closed.jaxpr
 
-    return _rewrite(jaxpr, constrain)
+
+def with_outputs(closed: Any, places: Sequence[int]) -> Any:
+    jaxpr = inner_jaxpr(closed)
+    if len(places) == len(jaxpr.outvars):
+        return closed
+    fewer = jaxpr.replace(
+        outvars=[jaxpr.outvars[place] for place in places],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    return fewer if closed is jaxpr else closed.replace(jaxpr=fewer)
+
+
+def scan_counts(scan: Any) -> tuple[int, int]:
+    """How many of its operands are constants, and how many are carried."""
+    if "num_consts" in scan.params:
+        return scan.params["num_consts"], scan.params["num_carry"]
+    constants, carried, _ = scan.params["ft_in"].unpack()
+    return len(constants), len(carried)
 
 
 def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
@@ -193,64 +195,3 @@ def tpu_compiler(topology: str) -> Callable[[str], str]:
         return device.client.compile(module, devices, options).hlo_modules()[0].to_string()
 
     return compile_text
-
-
-def _constraint(site: Any, source: Any, target: Any, axes: Axes) -> list[Any]:
-    """Equations that take `source` to `target` through this layout."""
-    import jax
-    import jax.numpy as jnp
-    from jax.experimental.layout import Layout, with_layout_constraint
-    from jax.extend.core import Var
-
-    if not axes:
-        return []
-
-    # If a constraint yields an output of `jit`, the returned array takes its layout, and eager
-    # arithmetic on such an array is wrong (JAX 0.10.2). A copy, which compiles to nothing, ends
-    # that. The one before the constraint does the same for a gradient, which flows backwards.
-    def constrained(array: jax.Array) -> jax.Array:
-        return jnp.copy(with_layout_constraint(jnp.copy(array), Layout(major_to_minor=axes[::-1])))
-
-    steps = jax.make_jaxpr(constrained)(jax.ShapeDtypeStruct(source.aval.shape, "float32")).eqns
-    chain = [source, *(Var(source.aval) for _ in steps[1:]), target]
-    return [
-        site.replace(primitive=step.primitive, params=step.params, invars=[old], outvars=[new])
-        for step, old, new in zip(steps, chain[:-1], chain[1:], strict=True)
-    ]
-
-
-def _rewrite(closed: Any, replace_site: Callable[[int, Any], list[Any]]) -> Any:
-    """Replaces each site, at any depth. Calls, loops and derivative rules stay around it.
-
-    A function that is called twice is rewritten twice, so each call has sites of its own.
-    """
-    from jax.extend.core import ClosedJaxpr, Jaxpr
-
-    numbers = count()
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, Jaxpr):  # First: later versions of JAX make the two classes one.
-            equations = [new for equation in value.eqns for new in visit_equation(equation)]
-            return value if _same(equations, value.eqns) else value.replace(eqns=equations)
-        if isinstance(value, ClosedJaxpr):
-            inner = visit(value.jaxpr)
-            return value if inner is value.jaxpr else value.replace(jaxpr=inner)
-        if type(value) is tuple:
-            items = tuple(map(visit, value))
-            return value if _same(items, value) else items
-        return value
-
-    def visit_equation(equation: Any) -> list[Any]:
-        if equation.primitive.name in _CONFIGURABLE:
-            return replace_site(next(numbers), equation)
-        if equation.primitive.name == "pallas_call":  # XLA does not lay out a kernel's inside.
-            return [equation]
-        params = {key: visit(value) for key, value in equation.params.items()}
-        unchanged = _same([*params.values()], [*equation.params.values()])
-        return [equation if unchanged else equation.replace(params=params)]
-
-    return visit(closed)
-
-
-def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import tpugraphs as tg
+from tpugraphs.tuning.space import RewriteSpace
 
 STORED = Path(__file__).parents[1] / "stored"
 X, W = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
@@ -18,9 +19,9 @@ def block(x, w, scale=0.5, axis=0, activation=jax.nn.relu):
     return jax.jit(lambda x: activation(x @ w) * scale)(x).cumsum(axis) @ w
 
 
-def tuned(measured_by="cpu"):
-    space = tg.LayoutSpace(block, X, W)
-    config = tg.Configs.from_choices(space.options, [[6, 3]])
+def tuned(measured_by="cpu", kind=tg.LayoutSpace, choices=(6, 3)):
+    space = kind(block, X, W)
+    config = tg.Configs.from_choices(space.options, [choices])
     record = tg.Record("block", space.graph, config, measured_by=measured_by)
     return tg.Tuned(1.5, pd.DataFrame(), record, space, config)
 
@@ -75,12 +76,14 @@ def test_under_another_jax_only_the_shapes_are_compared(saved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "later release"),
+        ({"format_version": 3}, "later release"),
         ({"program": None}, "damaged"),
         ({"layouts": {"0": [[0, 0], [], []]}}, "damaged"),
         ({"layouts": {"0": [[0, 1]]}}, "damaged"),
         ({"layouts": {"7": [[], [], []]}}, "damaged"),
         ({"layouts": {"0": "text"}}, "damaged"),
+        ({"rewrites": {"0": "channels last"}}, "damaged"),
+        ({"rewrites": {"-1": "operands swapped"}}, "damaged"),
     ],
 )
 def test_a_bad_file_is_named(saved, change, cause):
@@ -95,3 +98,14 @@ def test_a_choice_is_replaced_only_when_asked_and_an_estimate_says_so(saved):
     tuned("estimates: of a compiler").save(saved, overwrite=True)
     with pytest.warns(UserWarning, match="neither measured nor checked"):
         tg.load_tuned(saved, block, X, W)
+
+
+@pytest.mark.filterwarnings("ignore:.*choice-2.json was chosen with JAX")
+def test_a_saved_choice_applies_the_same_rewrites(tmp_path):
+    chosen = tuned(kind=RewriteSpace, choices=(6, 9))
+    chosen.save(tmp_path / "choice.json")
+    for path in [tmp_path / "choice.json", STORED / "choice-2.json"]:
+        function = tg.load_tuned(path, block, X, W)
+        assert function.lower(X, W).as_text() == chosen.fn.lower(X, W).as_text()
+        assert "transpose" in function.lower(X, W).as_text()
+        assert len(layouts(function)) == 3

@@ -131,7 +131,7 @@ def test_drift_between_groups_cancels(monkeypatch):
         speed = next(speeds)
         timings = real(calls, repeats)
         return [
-            timing._replace(seconds=speed * (1 if call.func is calls[-1].func else 2))
+            timing._replace(seconds=speed * (1 if call is calls[-1] else 2))
             for call, timing in zip(calls, timings, strict=True)
         ]
 

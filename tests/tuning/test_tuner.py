@@ -57,7 +57,7 @@ def planted(monkeypatch):
 
 
 def test_it_finds_a_planted_layout_that_random_search_misses(planted):
-    tuned = tg.tune(chain, *ARGS, budget=32)
+    tuned = tg.tune(chain, *ARGS, budget=32, rewrites=False)
     assert (tuned.speedup, len(tuned.trials), len(set(planted.tried))) == (2.2, 32, 32)
     assert planted_cost(tuned.record.configs[tuned.trials.chosen.to_numpy()]) == [100]
 
@@ -94,8 +94,9 @@ def test_a_named_model_guides_the_first_round(planted):
 
 
 def test_a_small_space_is_exhausted_and_an_empty_one_is_no_error():
-    tuned = tg.tune(jnp.matmul, ARGS[0], ARGS[1][0], budget=32, repeats=3)
+    tuned = tg.tune(jnp.matmul, ARGS[0], ARGS[1][0], budget=32, repeats=3, rewrites=False)
     assert len(np.unique(tuned.record.configs.choices, axis=0)) == len(tuned.trials) == 3
+    assert "That is every config." in str(tuned)
     plain = tg.tune(jnp.tanh, ARGS[0], repeats=3)
     assert (plain.speedup, "nothing to configure" in str(plain)) == (1, True)
     np.testing.assert_allclose(plain.fn(ARGS[0]), np.tanh(ARGS[0]), rtol=1e-5)
@@ -123,7 +124,9 @@ def test_only_a_gain_that_new_timings_confirm_is_taken(monkeypatch, again, noise
     assert (tuned.speedup, script) == (expected, [])
     assert list(tuned.trials.chosen) == [expected == 1, expected > 1]
     assert ("default is best" in str(tuned)) == (expected == 1)
-    assert ("layout_constraint" in str(jax.make_jaxpr(tuned.fn)(*ARGS))) == (expected > 1)
+    assert ("operands swapped (6)" in str(tuned)) == (expected > 1)
+    assert "Tried: 2 of about 10^7 configs, and 6 of the 90 single changes." in str(tuned)
+    assert ("transpose" in str(jax.make_jaxpr(tuned.fn)(*ARGS))) == (expected > 1)
 
 
 def test_a_candidate_with_wrong_outputs_is_never_chosen(built):

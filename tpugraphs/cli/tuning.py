@@ -165,13 +165,14 @@ def tune(
     network: options.Network = None,
     features: options.Features = None,
     estimate: Estimate = None,
+    rewrites: Annotated[bool, Option(help="Try rewrites of convolutions and dots too.")] = True,
     repeats: Repeats = 15,
     seed: options.Seed = 0,
     fresh: Fresh = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Search for faster layouts of a JAX function. The same command resumes."""
+    """Search for faster layouts and rewrites of a JAX function. The same command resumes."""
     prepare_for(estimate)
     from tpugraphs.evaluation import report
     from tpugraphs.tuning.programs import load_target, running_users_code, target_name
@@ -193,6 +194,7 @@ def tune(
             repeats=repeats,
             fresh=fresh,
             name=name,
+            rewrites=rewrites,
         )
     if out:
         tuned.save(out, overwrite=overwrite)

@@ -3,8 +3,7 @@
 import re
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,8 @@ from tpugraphs.data.hlo.program import read_program
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.data.profiles.xplane import read_xplane
 from tpugraphs.timing.jax_internals import compiled_module
-from tpugraphs.tuning.measurement import settle_allocator
+from tpugraphs.tuning.function import Signature, TracedFunction
+from tpugraphs.tuning.measurement import Repeatable, seconds_of, settle_allocator
 
 # A shared machine changes its speed from one moment to the next, so each program is timed in many
 # short turns, with the others' turns between. A slow program gets fewer.
@@ -30,36 +30,38 @@ _LARGEST_CONSTANT = 1024
 
 class Runnable(NamedTuple):
     name: str
-    lowered: Any
+    function: Callable[..., Any]
+    signature: Signature
     arrays: list[Any]
+
+    def compiled(self) -> Repeatable:
+        name = re.sub(r"\W", "_", self.name, flags=re.ASCII)  # By which a profile knows it.
+        return Repeatable(self.function, self.signature, self.arrays, name)
 
 
 def runnable(name: str, function: Callable[..., Any], args: Sequence[Any]) -> Runnable:
-    """It is called many times on the same arrays, so it donates none. Abstract ones are zeros."""
-    leaves, structure = jax.tree.flatten(tuple(args))
-    is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
-
-    def call(*arrays: Any) -> Any:
-        given = iter(arrays)
-        filled = [next(given) if own else leaf for leaf, own in zip(leaves, is_array, strict=True)]
-        return function(*jax.tree.unflatten(structure, filled))
-
-    call.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)  # By which a profile knows it.
-    arrays = [_on_device(leaf) for leaf, own in zip(leaves, is_array, strict=True) if own]
-    return Runnable(name, jax.jit(call).lower(*arrays), arrays)
+    """Abstract arguments are filled with random numbers."""
+    traced = TracedFunction(function, tuple(args))
+    signature = traced.signature
+    arrays = [_filled(*pair) for pair in enumerate(signature.arrays(tuple(args)))]
+    return Runnable(name, traced.rebuilt(traced.jaxpr), signature, signature.on_devices(arrays))
 
 
 def measured(programs: Sequence[Runnable]) -> list[tuple[Any, Profile]]:
+    with ThreadPoolExecutor() as pool:
+        compiled = pool.map(Runnable.compiled, programs)
+    return profiled(dict(zip((program.name for program in programs), compiled, strict=True)))
+
+
+def profiled(programs: Mapping[str, Repeatable]) -> list[tuple[Any, Profile]]:
     """The compiled module and the profile of each that runs any kernel.
 
     The whole is timed without the profiler, which slows programs of many small kernels.
     """
-    with ThreadPoolExecutor() as pool:
-        compiled = list(pool.map(lambda program: program.lowered.compile(), programs))
-    calls = [_Call(each, program.arrays) for each, program in zip(compiled, programs, strict=True)]
+    calls = [*map(_Call, programs.values())]
     settle_allocator()
     seconds = _in_turns(calls)
-    modules = [_without_sources(compiled_module(each)) for each in compiled]
+    modules = [_without_sources(compiled_module(each.compiled)) for each in programs.values()]
     given = [read_program(module) for module in modules]
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
@@ -70,21 +72,19 @@ def measured(programs: Sequence[Runnable]) -> list[tuple[Any, Profile]]:
         profiles = {each.name: each for each in read_xplane(path, {p.name: p for p in given})}
     is_tpu = jax.default_backend() == "tpu"  # Its own clock leaves out the host's delays.
     return [
-        (module, replace(found, name=program.name, seconds=found.seconds if is_tpu else whole))
-        for program, module, own, whole in zip(programs, modules, given, seconds, strict=True)
+        (module, replace(found, name=name, seconds=found.seconds if is_tpu else whole))
+        for name, module, own, whole in zip(programs, modules, given, seconds, strict=True)
         if (found := profiles.get(own.name))
     ]
 
 
 class _Call:
-    def __init__(self, compiled: Any, arrays: list[Any]) -> None:
-        self._compiled, self._arrays = compiled, arrays
+    def __init__(self, program: Repeatable) -> None:
+        self._program = program
         self.usual = self()
 
     def __call__(self) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(self._compiled(*self._arrays))
-        return time.perf_counter() - start
+        return seconds_of(self._program)
 
 
 def _in_turns(calls: Sequence[_Call]) -> list[float]:
@@ -101,10 +101,16 @@ def _in_turns(calls: Sequence[_Call]) -> list[float]:
     return [call.usual for call in calls]
 
 
-def _on_device(leaf: Any) -> Any:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-    return jax.device_put(leaf)
+def _filled(seed: int, leaf: Any) -> Any:
+    """Small and positive, like variances and weights alike. Whole numbers are valid as indices."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.device_put(jax.random.split(jax.random.key(seed), leaf.shape), leaf.sharding)
+    values = np.random.default_rng(seed).random(leaf.shape, np.float32)
+    scale = 1 / max([1, *leaf.shape[-2:]]) if jnp.issubdtype(leaf.dtype, jnp.inexact) else 1.99
+    values = np.trunc(values * scale) if scale > 1 else values * scale
+    return jax.device_put(np.asarray(values, leaf.dtype), leaf.sharding)
 
 
 def _without_sources(module: Any) -> Any:

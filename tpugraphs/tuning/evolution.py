@@ -39,6 +39,7 @@ class Evolution:
     Attributes:
         start: the first config to measure.
         model: None until there is something to learn from.
+        first_tried: choices to measure before any that are bred, or after an informed model's first.
         tried: `[measured, columns]` choices.
         costs: `[measured]`, NaN for a failure.
     """
@@ -47,6 +48,7 @@ class Evolution:
     start: Configs
     model: CostModel | None
     seed: int
+    first_tried: AnyArray | None = None
     tried: AnyArray = field(init=False)
     costs: AnyArray = field(init=False)
 
@@ -60,6 +62,8 @@ class Evolution:
         """A round of configs that were not tried yet. Fewer, or none, as the space runs out."""
         picked = self.start.choices[: len(self.tried) == 0].astype(int)
         size = min(ROUND, prod(self._table.counts.tolist()) - len(self.tried))
+        if self.first_tried is not None and (len(self.tried) or not self._is_informed):
+            picked = np.concatenate([picked, self._untried([self.first_tried], picked)])[:size]
         score = self._learned() if len(picked) < size else None
         # Many layouts compile to the same code. On such a plateau, more of the same is no use.
         is_stuck = self._fastest_places(1).max(initial=0) < len(self.tried) - 2 * ROUND

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,9 @@ from tpugraphs.data.schema import HALF_PRECISION
 from tpugraphs.errors import InputError
 from tpugraphs.sharing.graph import prune
 from tpugraphs.tuning.checking import OutputCheck
+from tpugraphs.tuning.function import Signature
 from tpugraphs.tuning.runner import ResultCache, Runner, Trial, failed
-from tpugraphs.tuning.space import SearchSpace, Signature
+from tpugraphs.tuning.space import SearchSpace, signature_of
 
 # The original's time scales a whole group, so it is measured more often than a config's.
 _BASELINE_TURNS = 3
@@ -42,12 +43,12 @@ class LocalRunner(Runner):
     def __init__(self, space: SearchSpace, args: tuple[Any, ...], repeats: int) -> None:
         if repeats < 3:
             raise InputError(f"a noise estimate needs at least 3 repeats, not {repeats}.")
-        self._signature = Signature(args)
+        self._signature = signature_of(space, args)
         arrays = self._signature.arrays(args)
         if any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays):
             raise InputError("measuring needs real arrays as arguments, not only their shapes.")
         self._space = space
-        self._arrays = jax.device_put(arrays)
+        self._arrays = self._signature.on_devices(arrays)
         self._repeats = repeats
         device = min(self._arrays[0].devices(), key=str) if arrays else jax.devices()[0]
         name = describe_device(device)
@@ -69,15 +70,15 @@ class LocalRunner(Runner):
         return min(gains)
 
     @cached_property
-    def _original(self) -> Any:
-        return self._signature.jit(self._space.original).lower(*self._arrays).compile()
+    def _original(self) -> "Repeatable":
+        return Repeatable(self._space.original, self._signature, self._arrays)
 
     @cached_property
     def _check(self) -> OutputCheck:
         graph = self._space.graph
         nearby, _ = prune(graph, hops=1)
         half_precision = bool(graph.node_feat[nearby][:, HALF_PRECISION].any())
-        return OutputCheck(self._original, self._arrays, half_precision=half_precision)
+        return OutputCheck(self._original.on, self._arrays, half_precision=half_precision)
 
     def _try_group(
         self, configs: Mapping[str, Configs], advance: Callable[[], None]
@@ -85,10 +86,9 @@ class LocalRunner(Runner):
         check = self._check  # Outside the `try`: if the original fails, no config is to blame.
         trials, sound = {}, {}
         for key, config in configs.items():
-            candidate = self._signature.jit(self._space.apply(config))
             try:
-                executable = candidate.lower(*self._arrays).compile()
-                failure = check.fault(executable(*self._arrays))
+                executable = Repeatable(self._space.apply(config), self._signature, self._arrays)
+                failure = check.fault(executable.on(*self._arrays))
             except Exception as error:
                 failure = failed(error).failure
             if failure:
@@ -98,7 +98,7 @@ class LocalRunner(Runner):
             advance()
 
         executables = [*sound.values(), *[self._original] * _BASELINE_TURNS]
-        timings = time_interleaved([partial(e, *self._arrays) for e in executables], self._repeats)
+        timings = time_interleaved(executables, self._repeats)
         baselines = []
         for timing in timings[len(sound) :]:
             if isinstance(timing, Exception):
@@ -110,6 +110,40 @@ class LocalRunner(Runner):
             else:
                 trials[key] = Trial(**timing._asdict(), baseline=statistics.median(baselines))
         return trials
+
+
+class Repeatable:
+    """A compiled function that can be called over and over, though it donates its arguments."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        arrays: Sequence[Any],
+        name: str = "call",
+    ) -> None:
+        self.compiled = signature.jit(function, name).lower(*arrays).compile()
+        self.arrays, self._signature = arrays, signature
+        self._next = arrays if not signature.donated else ()
+
+    def on(self, *arrays: Any) -> Any:
+        return self.compiled(*self._signature.to_spend(arrays))
+
+    def prepare(self) -> None:
+        """Comes before each call, and is not timed."""
+        if self._signature.donated:
+            self._next = jax.block_until_ready(self._signature.to_spend(self.arrays))
+
+    def __call__(self) -> Any:
+        return self.compiled(*self._next)
+
+
+def seconds_of(call: Callable[[], Any]) -> float:
+    if isinstance(call, Repeatable):
+        call.prepare()
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
 
 
 class Timing(NamedTuple):
@@ -158,11 +192,10 @@ def describe_device(device: Any) -> str:
 
 
 def _turn(call: Callable[[], Any]) -> list[float]:
-    ticks = [time.perf_counter()]
-    while ticks[-1] - ticks[0] < _TURN_SECONDS:
-        jax.block_until_ready(call())
-        ticks.append(time.perf_counter())
-    return np.diff(ticks).tolist()
+    times, start = list[float](), time.perf_counter()
+    while not times or time.perf_counter() - start < _TURN_SECONDS:
+        times.append(seconds_of(call))
+    return times
 
 
 def _summary(turns: Sequence[list[float]], rng: np.random.Generator) -> Timing:

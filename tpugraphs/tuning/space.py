@@ -1,33 +1,39 @@
 """What can be chosen for a JAX function, and keeping a choice in a file."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from tpugraphs import jax_internals
 from tpugraphs.data.arrays import AnyArray, frozen
 from tpugraphs.data.configs import Configs, ConfigsLike, configs_for
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo import messages
 from tpugraphs.data.hlo.layouts import complete, legal_options, sample_configs, shapes_of
-from tpugraphs.data.hlo.module import Module
+from tpugraphs.data.hlo.module import Module, axis_slots
 from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.errors import InputError, concerning, warn
 from tpugraphs.files import StrPath, read_versioned, write_versioned
+from tpugraphs.jax_internals import as_function, serialised_module, structure_checksum
+from tpugraphs.tuning.function import Signature, TracedFunction
+from tpugraphs.tuning.jax_internals import Axes, change_sites, site_of, tag_sites
+from tpugraphs.tuning.rewrites import FIRST_TRIED, Rewrite, rewrites_of
 
-_TRACED = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
-_SiteLayouts = dict[int, list[jax_internals.Axes]]
-
-FORMAT_VERSION = 1
-_FIELDS = {"program": str, "outline": str, "jax": str, "estimated": bool, "layouts": dict}
+FORMAT_VERSION = 2
+_FIELDS = {"program": str, "outline": str, "jax": str, "estimated": bool}
+_FIELDS |= {"layouts": dict, "rewrites": dict}
 _REMEDY = "Tune the function again."
-_LAYOUTS = TypeAdapter(dict[int, list[tuple[int, ...]]])
+
+
+class Changes(NamedTuple):
+    """By site: the layouts of its output and operands, or else the name of its rewrite."""
+
+    layouts: dict[int, list[Axes]]
+    rewrites: dict[int, str]
 
 
 @runtime_checkable
@@ -49,52 +55,6 @@ class SearchSpace(Protocol):
 
     def apply(self, config: Configs, /) -> Callable[..., Any]:
         """The function under one config. It takes the same arguments, and is traced by `jit`."""
-
-
-class Signature:
-    """As under `jax.jit`, arrays and numbers are traced. Other leaves, such as text, are fixed."""
-
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        leaves = jax.tree.leaves(args)
-        self._structure: Any = jax.tree.structure(args)
-        self._fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, _TRACED)}
-        self._kinds = [_describe(leaf) for leaf in leaves]
-
-    def arrays(self, args: tuple[Any, ...]) -> list[Any]:
-        """The traced leaves of arguments like the original ones."""
-        leaves, structure = jax.tree.flatten_with_path(args)
-        if self._structure != structure:
-            raise InputError(
-                "the arguments are structured differently from those that the layouts were "
-                "chosen for. Make a new LayoutSpace for them."
-            )
-        for (path, leaf), expected in zip(leaves, self._kinds, strict=True):
-            if _describe(leaf) != expected:
-                raise InputError(
-                    f"args{jax.tree_util.keystr(path)} is {_describe(leaf)}, but the layouts were "
-                    f"chosen for {expected}. Make a new LayoutSpace for these arguments."
-                )
-        return [leaf for place, (_, leaf) in enumerate(leaves) if place not in self._fixed]
-
-    def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        """The inverse of `arrays`."""
-        remaining = iter(arrays)
-        leaves = [
-            self._fixed[place] if place in self._fixed else next(remaining)
-            for place in range(len(self._kinds))
-        ]
-        return jax.tree.unflatten(self._structure, leaves)
-
-    def jit(self, function: Callable[..., Any]) -> Any:
-        """From the traced arrays to the outputs' leaves."""
-        return jax.jit(lambda *arrays: jax.tree.leaves(function(*self.arguments(arrays))))
-
-
-def _describe(leaf: Any) -> Any:
-    if not isinstance(leaf, _TRACED):
-        return leaf
-    kind = jax.typeof(leaf)
-    return f"{kind.dtype}{list(kind.shape)}"
 
 
 class LayoutSpace:
@@ -122,16 +82,15 @@ class LayoutSpace:
     key: str
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._function = function
-        self._signature = Signature(args)
-        arrays = self._signature.arrays(args)
-        self._jaxpr, outputs = jax.make_jaxpr(self._call, return_shape=True)(*arrays)
-        self._outputs = jax.tree.structure(outputs)
-
-        tagged, shapes = jax_internals.tag_sites(self._jaxpr)
-        lowered = jax.jit(jax_internals.as_function(tagged)).lower(*arrays)
-        self.key = hashlib.sha256(lowered.as_text().encode()).hexdigest()
-        serialised = jax_internals.serialised_module(lowered)
+        self._function = TracedFunction(function, args)
+        signature = self._function.signature
+        tagged, self._sites = tag_sites(self._function.jaxpr)
+        lowered = _lowered(jax.jit(as_function(tagged)).trace(*signature.arrays(args)))
+        text = lowered.as_text()
+        self._is_sharded = "mhlo.num_partitions = 1 " not in text
+        donation = str(signature.donated or "")
+        self.key = hashlib.sha256((text + donation).encode()).hexdigest()
+        serialised = serialised_module(lowered)
         module = Module(messages.parse("HloModuleProto", serialised or b""), inline=True)
 
         # Dead sites have no node, and those in an unrolled loop have several. One that is lowered
@@ -139,10 +98,10 @@ class LayoutSpace:
         options, nodes = legal_options(module), dict[int, int]()
         # Saved configs and cached trials go by the order of the columns before inlining.
         for node in sorted(options, key=module.origins.__getitem__):
-            site = jax_internals.site_of(messages.text(module.instructions[node].metadata.op_name))
-            if site is not None and shapes[site] == shapes_of(module, node):
+            site = site_of(messages.text(module.instructions[node].metadata.op_name))
+            if site is not None and self._sites[site].shapes == shapes_of(module, node):
                 nodes.setdefault(site, node)
-        self._ranks = {site: [len(shape) for shape in shapes[site]] for site in nodes}
+        self._columns = list(nodes)
         self.graph = module.graph(list(nodes.values()))
         self.options = tuple(frozen(options[node]) for node in nodes.values())
 
@@ -154,53 +113,89 @@ class LayoutSpace:
         """The function, compiled with one config's layouts.
 
         It takes arguments of the original shapes and types, and can be called, differentiated or
-        used inside another `jit`. Its outputs keep their default layouts.
+        used inside another `jit`. Its outputs keep their default layouts. It has `lower`, and
+        donates and updates what the function does.
         """
-        return self._constrained(self._layouts(config))
+        return self._changed(self._changes(config))
 
     def original(self, *args: Any) -> Any:
         """Calls the function as it was traced, with no layouts set."""
-        return self._wrapped(self._jaxpr)(*args)
+        return self._function.rebuilt(self._function.jaxpr)(*args)
 
     def __repr__(self) -> str:
         return f"LayoutSpace({len(self.options)} configurable nodes, {self.graph!r})"
 
-    def _call(self, *arrays: Any) -> Any:
-        args = self._signature.arguments(arrays)
-        before = jax.tree.leaves(args)
-        outputs = self._function(*args)
-        kept = {id(leaf) for leaf in [*before, *jax.tree.leaves(outputs)]}
-        if any(id(leaf) not in kept for leaf in jax.tree.leaves(args)):
-            warn(
-                "The function changes its arguments without returning them. Those changes, and the "
-                "work behind them, are dropped. Return the updated model and optimiser."
-            )
-        return outputs
+    def _changed(self, changes: Changes) -> Callable[..., Any]:
+        rewrites = {site: self._rewrites(site)[name] for site, name in changes.rewrites.items()}
+        return self._function.rebuilt(change_sites(self._function.jaxpr, changes.layouts, rewrites))
 
-    def _constrained(self, layouts: _SiteLayouts) -> Callable[..., Any]:
-        return self._wrapped(jax_internals.constrain_sites(self._jaxpr, layouts))
+    def _rewrites(self, site: int) -> dict[str, Rewrite]:
+        return rewrites_of(self._sites[site].equation, in_loop=self._sites[site].in_loop)
 
-    def _wrapped(self, jaxpr: Any) -> Callable[..., Any]:
-        flat = jax.jit(jax_internals.as_function(jaxpr), inline=True)
-
-        @wraps(self._function, updated=())
-        def constrained(*args: Any) -> Any:
-            return jax.tree.unflatten(self._outputs, flat(*self._signature.arrays(args)))
-
-        return constrained
-
-    def _layouts(self, config: ConfigsLike) -> _SiteLayouts:
+    def _changes(self, config: ConfigsLike) -> Changes:
         rows = config if isinstance(config, Configs) else np.asarray(config)
         if isinstance(rows, np.ndarray) and rows.ndim == 2:
             rows = rows[None]
         configs = configs_for(self.graph, rows, "config")
         if len(configs) != 1:
             raise InputError(f"expected one config, such as configs[0], not {len(configs)}.")
-        slots = np.asarray(configs, int).reshape(len(self._ranks), 3, AXIS_SLOTS)
-        return {
-            site: [_layout(axes, rank) for axes, rank in zip(tensors, ranks, strict=False)]
-            for (site, ranks), tensors in zip(self._ranks.items(), slots, strict=True)
+        slots = np.asarray(configs, int).reshape(len(self._columns), 3, AXIS_SLOTS)
+        layouts = {
+            site: [*map(_layout, tensors, map(len, self._sites[site].shapes))]
+            for site, tensors in zip(self._columns, slots, strict=True)
         }
+        return Changes({site: axes for site, axes in layouts.items() if any(axes)}, {})
+
+
+class RewriteSpace(LayoutSpace):
+    """What `tune` searches: each site's options go on with its rewrites.
+
+    A model sees a rewrite as the layouts that it brings about. A sharded function has rewrites
+    alone, since XLA gathers an array onto every device to constrain its layout.
+
+    Attributes:
+        first_tried: `[configs, columns]` choices, each with one rewrite wherever that applies.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        super().__init__(function, *args)
+        self.key += " with rewrites"
+        self._names: list[dict[bytes, str]] = []
+        options = []
+        self.first_tried = np.zeros((len(FIRST_TRIED), len(self._columns)), int)
+        for column, (site, layouts) in enumerate(zip(self._columns, self.options, strict=True)):
+            rewrites, layouts = self._rewrites(site), layouts[: 1 if self._is_sharded else None]
+            rows = [_as_option(rewrite) for rewrite in rewrites.values()]
+            self._names.append({row.tobytes(): n for row, n in zip(rows, rewrites, strict=True)})
+            options.append(frozen(np.array([*layouts, *rows])))
+            places = {name: place for place, name in enumerate(rewrites, start=len(layouts))}
+            self.first_tried[:, column] = [places.get(name, 0) for name in FIRST_TRIED]
+        self.options = tuple(options)
+
+    def _changes(self, config: ConfigsLike) -> Changes:
+        layouts = super()._changes(config).layouts
+        rows = np.asarray(config, np.int8).reshape(len(self._columns), 3 * AXIS_SLOTS)
+        rewrites = {
+            site: name
+            for site, row, names in zip(self._columns, rows, self._names, strict=True)
+            if (name := names.get(row.tobytes()))
+        }
+        return Changes({s: axes for s, axes in layouts.items() if s not in rewrites}, rewrites)
+
+
+def _as_option(rewrite: Rewrite) -> AnyArray:
+    """A layout option names two axes of each tensor, so this never does, and the two stay apart."""
+    layouts = [order[:0:-1] if len(order) == 2 else order[::-1] for order in rewrite]
+    return np.array(axis_slots(layouts), np.int8)
+
+
+def _lowered(traced: Any) -> Any:
+    try:
+        return traced.lower()
+    except ValueError as error:
+        if "Only interpret mode" not in str(error):
+            raise
+        return traced.lower(lowering_platforms=("tpu",))  # A Pallas kernel, to be estimated.
 
 
 def _layout(slots: AnyArray, rank: int) -> tuple[int, ...]:
@@ -210,22 +205,33 @@ def _layout(slots: AnyArray, rank: int) -> tuple[int, ...]:
     return complete(axes, rank) if axes and rank > 1 else ()
 
 
-def space_of(function: Callable[..., Any] | SearchSpace, args: tuple[Any, ...]) -> SearchSpace:
-    return function if isinstance(function, SearchSpace) else LayoutSpace(function, *args)
+def space_of(
+    function: Callable[..., Any] | SearchSpace, args: tuple[Any, ...], *, rewrites: bool = False
+) -> SearchSpace:
+    if isinstance(function, SearchSpace):
+        return function
+    return (RewriteSpace if rewrites else LayoutSpace)(function, *args)
+
+
+def signature_of(space: SearchSpace, args: tuple[Any, ...]) -> Signature:
+    return space._function.signature if isinstance(space, LayoutSpace) else Signature(args)
+
+
+def changes_of(space: SearchSpace, config: Configs) -> Changes | None:
+    return space._changes(config) if isinstance(space, LayoutSpace) else None
 
 
 def write_choice(path: Path, space: SearchSpace, config: Configs, found: Mapping[str, Any]) -> None:
-    """Layouts go by site, which unlike a graph's node is the same on every platform."""
+    """Changes go by site, which unlike a graph's node is the same on every platform."""
     if not isinstance(space, LayoutSpace):
         raise InputError("only layouts can be saved. For another search space, keep tuned.config.")
-    layouts = {site: axes for site, axes in space._layouts(config).items() if any(axes)}
-    program = jax_internals.structure_checksum(space._jaxpr)
+    program = structure_checksum(space._function.own_jaxpr)
     identity = {"program": program, "outline": _outline(space), "jax": jax.__version__}
-    write_versioned(path, FORMAT_VERSION, {**identity, **found, "layouts": layouts})
+    write_versioned(path, FORMAT_VERSION, {**identity, **found, **space._changes(config)._asdict()})
 
 
 def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """`function` with the layouts that `Tuned.save` or `tpugraphs tune --out` wrote.
+    """`function` with the layouts and rewrites that `Tuned.save` or `tpugraphs tune --out` wrote.
 
     Nothing is searched or measured, so the arguments may be `jax.ShapeDtypeStruct`s.
 
@@ -235,10 +241,10 @@ def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Calla
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give one that tuning saved.")
-    saved = read_versioned(path, FORMAT_VERSION, _FIELDS, _REMEDY)
+    saved = read_versioned(path, FORMAT_VERSION, _FIELDS, _REMEDY, defaults={"rewrites": {}})
     space = LayoutSpace(function, *args)
     with concerning(path):
-        if saved["program"] != jax_internals.structure_checksum(space._jaxpr):
+        if saved["program"] != structure_checksum(space._function.own_jaxpr):
             if saved["jax"] == jax.__version__ or saved["outline"] != _outline(space):
                 raise InputError(
                     "was chosen for another program: the function or its arguments' shapes or "
@@ -248,29 +254,32 @@ def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Calla
                 f"{path} was chosen with JAX {saved['jax']}, so only the function's shapes could "
                 "be compared. Its layouts may no longer be the fastest."
             )
-        layouts = _checked(saved["layouts"], space)
+        changes = _checked((saved["layouts"], saved["rewrites"]), space)
     if saved["estimated"]:
         warn(f"{path} was chosen by a compiler's estimates, and was neither measured nor checked.")
-    return space._constrained(layouts)
+    return space._changed(changes)
 
 
 def _outline(space: LayoutSpace) -> str:
     """A checksum that outlasts a change in how JAX traces: of the arguments, results and sites."""
-    ends = [*space._jaxpr.in_avals, *space._jaxpr.out_avals]
-    shapes = [(end.shape, str(end.dtype)) for end in ends], jax_internals.tag_sites(space._jaxpr)[1]
+    jaxpr = space._function.own_jaxpr
+    ends = [(end.shape, str(end.dtype)) for end in [*jaxpr.in_avals, *jaxpr.out_avals]]
+    shapes = ends, [site.shapes for site in space._sites]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
-def _checked(saved: object, space: LayoutSpace) -> dict[int, list[tuple[int, ...]]]:
-    sites = dict(enumerate(jax_internals.tag_sites(space._jaxpr)[1]))
+def _checked(saved: object, space: LayoutSpace) -> Changes:
+    sites = dict(enumerate(space._sites))
     try:
-        layouts = _LAYOUTS.validate_python(saved)
+        changes = TypeAdapter(Changes).validate_python(saved)
         if all(
             not axes or sorted(axes) == list(range(len(shape)))
-            for site, tensors in layouts.items()
-            for axes, shape in zip(tensors, sites[site], strict=True)
+            for site, tensors in changes.layouts.items()
+            for axes, shape in zip(tensors, sites[site].shapes, strict=True)
+        ) and all(
+            s in sites and name in space._rewrites(s) for s, name in changes.rewrites.items()
         ):
-            return layouts
+            return changes
     except (ValidationError, KeyError, ValueError):
         pass
-    raise InputError(f"is damaged: its layouts do not fit the program's tensors. {_REMEDY}")
+    raise InputError(f"is damaged: its changes do not fit the program's tensors. {_REMEDY}")

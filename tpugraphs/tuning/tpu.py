@@ -26,7 +26,7 @@ from tpugraphs.data.schema import OPCODE_IDS
 from tpugraphs.errors import InputError
 from tpugraphs.tuning.cycles import estimated_cycles
 from tpugraphs.tuning.runner import ResultCache, Runner, Trial, failed
-from tpugraphs.tuning.space import SearchSpace, Signature
+from tpugraphs.tuning.space import SearchSpace, signature_of
 
 TOPOLOGIES = {"tpu-v3": "v3:2x2", "tpu-v5e": "v5e:2x2"}
 WITHOUT_A_TPU = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
@@ -113,7 +113,7 @@ class TpuEstimator(Runner):
         loops = ["exact loop counts"] * (OPCODE_IDS["while"] in space.graph.node_opcode)
         super().__init__(device, ResultCache(space.key, device, *loops))
         self._space, self._compiler = space, compiler
-        self._signature = Signature(args)
+        self._signature = signature_of(space, args)
         self._arrays = self._signature.arrays(args)
 
     def runtimes(self, trials: Sequence[Trial]) -> AnyArray:

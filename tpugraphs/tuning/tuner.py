@@ -1,6 +1,7 @@
 """The search for a function's fastest config within a budget, and what it found."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +23,7 @@ from tpugraphs.progress import progress_bar
 from tpugraphs.tuning.collection import open_runner, record_of
 from tpugraphs.tuning.evolution import Evolution
 from tpugraphs.tuning.runner import Runner, Trial
-from tpugraphs.tuning.space import SearchSpace, space_of, write_choice
+from tpugraphs.tuning.space import RewriteSpace, SearchSpace, changes_of, space_of, write_choice
 
 _USUAL_BUDGET = 32
 _TRIALS_TO_CONFIRM = 3  # About what measuring the winner again costs.
@@ -49,7 +50,7 @@ class Tuned:
 
     @cached_property
     def fn(self) -> Callable[..., Any]:
-        """The compiled function, for arguments of the original shapes and types."""
+        """The compiled function, for arguments of the original shapes and types. It has `lower`."""
         return self._space.apply(self.config)
 
     @property
@@ -58,7 +59,7 @@ class Tuned:
         return is_estimated(self.record)
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
-        """Writes the chosen layouts as JSON, for `load_tuned`."""
+        """Writes the chosen layouts and rewrites as JSON, for `load_tuned`."""
         require_free(path := Path(path).expanduser(), overwrite=overwrite)
         found = {
             "name": self.record.id,
@@ -69,9 +70,12 @@ class Tuned:
         write_choice(path, self._space, self.config, found)
 
     def __repr__(self) -> str:
+        if all(len(options) < 2 for options in self._space.options):
+            return f"{self.record.id} has nothing to configure, so it stays as it is."
+        return " ".join(filter(None, [self._outcome(), self._changes(), self._coverage()]))
+
+    def _outcome(self) -> str:
         name, count = self.record.id, len(self.trials)
-        if not self._space.options:
-            return f"{name} has nothing to configure, so it stays as it is."
         if self.estimated:
             gain = f"estimated to be {self.speedup:.2f}x as fast as" if self.speedup > 1 else ""
             return (
@@ -83,8 +87,23 @@ class Tuned:
                 f"{name}: {self.speedup:.2f}x as fast as the compiler's default, measured again "
                 f"after {count} trials, with the same outputs."
             )
+        return f"{name}: the compiler's default is best of {count} trials, or within noise of it."
+
+    def _changes(self) -> str:
+        layouts, rewrites = changes_of(self._space, self.config) or ({}, {})
+        counts = Counter(rewrites.values()) + Counter({"other layouts": len(layouts)})
+        parts = (f"{name} ({count})" for name, count in counts.items())
+        return f"Operations changed: {'; '.join(parts)}." * bool(counts)
+
+    def _coverage(self) -> str:
+        counts, tried = [len(each) for each in self._space.options], self.record.configs.choices
+        if len(tried) == (size := math.prod(counts)):
+            return "That is every config."
+        used = sum(len({0, *column}) - 1 for column in tried.T.tolist())
+        whole = f"{size:,}" if size < 10**7 else f"about 10^{math.log10(size):.0f}"
         return (
-            f"{name}: the compiler's default is best. None of {count} trials beat it beyond noise."
+            f"Tried: {len(tried)} of {whole} configs, and {used:,} of the "
+            f"{sum(counts) - len(counts):,} single changes. Others may be faster."
         )
 
 
@@ -100,16 +119,18 @@ def tune(
     fresh: bool = False,
     name: str | None = None,
     progress: bool = True,
+    rewrites: bool = True,
 ) -> Tuned:
-    """Searches for layouts that make `function(*args)` faster, measuring few of them.
+    """Searches for layouts and rewrites that make `function(*args)` faster, measuring few of them.
 
     Every candidate's outputs are checked against the original's. The winner is measured again, and
-    unless its gain is beyond noise, the compiler's own layouts are kept. Measurements are cached,
+    unless its gain is beyond noise, the function stays as it is. Measurements are cached,
     so the same call resumes, and a larger budget goes on from there.
 
     Args:
-        function: anything that `jax.jit` takes, and that is safe to call many times. Or a
-            `SearchSpace`, to search its configs in place of layouts.
+        function: anything that `jax.jit` takes, and that is safe to call many times. A jitted one
+            keeps its donation, static arguments and shardings. Or a `SearchSpace`, to search its
+            configs in place of layouts.
         args: its arguments, which may be pytrees.
         budget: how many configs to try, the compiler's own included. By default 32, or with
             `seconds` any number.
@@ -123,19 +144,21 @@ def tune(
         fresh: whether to measure again what is in the cache.
         name: for messages and the record. By default, the function's name.
         progress: whether to show a bar in terminals and notebooks.
+        rewrites: whether to try other ways to write convolutions and dots too.
     """
     if not (budget is None or budget >= 1) or not (seconds is None or 0 < seconds < math.inf):
         raise InputError("the budget must be at least 1, and the seconds positive.")
     limit = Budget(budget or (math.inf if seconds else _USUAL_BUDGET), seconds or math.inf)
     name = name or getattr(function, "__name__", "function")
-    space = space_of(function, args)
+    space = space_of(function, args, rewrites=rewrites)
     default = sample_configs(space.options, 1, seed)
     if model is not None:
         require_same_kind(model, space.graph)
     elif space.graph.kind == "layout" and (estimate or jax.default_backend() == "tpu"):
         model = CostModel.pretrained("layout-random")
 
-    search, trials = Evolution(space.graph, default, model, seed), list[Trial]()
+    first_tried = space.first_tried if isinstance(space, RewriteSpace) else None
+    search, trials = Evolution(space.graph, default, model, seed, first_tried), list[Trial]()
     with open_runner(space, args, estimate, repeats) as runner, progress_bar(progress) as bar:
         task = bar.add_task(f"Tuning {name}", total=None if seconds else limit.trials)
         for trials in rounds(search, runner, limit, fresh):

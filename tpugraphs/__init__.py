@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpugraphs import layers as layers, losses as losses, metrics as metrics
+    from tpugraphs.comparing.compare import compare as compare
+    from tpugraphs.comparing.comparison import Candidate as Candidate, Comparison as Comparison
     from tpugraphs.data.configs import Configs as Configs
     from tpugraphs.data.graph import Graph as Graph
     from tpugraphs.data.loading import load as load, load_all as load_all
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
 
 _MODULES = ("layers", "losses", "metrics")
 _NAMES = {
+    "comparing.compare": "compare",
+    "comparing.comparison": "Candidate Comparison",
     "data.configs": "Configs",
     "data.graph": "Graph",
     "data.loading": "load load_all",

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tpugraphs
-from tpugraphs.cli import data, kaggle, ranking, timing, training, tuning
+from tpugraphs.cli import comparing, data, kaggle, ranking, timing, training, tuning
 from tpugraphs.cli.output import NoticeHandler, report_failure, show_warning
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     timing.estimate,
+    comparing.compare,
     timing.calibrate,
     tuning.demo,
     data.download,

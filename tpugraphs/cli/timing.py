@@ -24,6 +24,24 @@ _ROUTES = {
 _PICTURES = (".png", ".svg", ".pdf")
 _UNKNOWN_SHOWN = 5
 
+Slice = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="NAME[:TOPOLOGY]",
+        help="tpu-v3, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-7x, as in tpu-v5e:4x4. By default, "
+        "this machine.",
+    ),
+]
+TimeModelFolder = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="DIR",
+        help="A time model, as from calibrate. By default, the pretrained.",
+    ),
+]
+
 
 def estimate(
     target: Annotated[
@@ -32,22 +50,12 @@ def estimate(
             metavar="TARGET", help=f"{TARGET_HELP} Or an HLO or StableHLO file, or a dump folder."
         ),
     ],
-    device: Annotated[
-        str | None,
-        Option(
-            metavar="NAME[:TOPOLOGY]",
-            help="tpu-v3, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-7x, as in tpu-v5e:4x4. By "
-            "default, this machine.",
-        ),
-    ] = None,
+    device: Slice = None,
     mesh: Annotated[
         str | None,
         Option(metavar="AXIS=N,...", help="The target is called with this mesh, of Auto axes."),
     ] = None,
-    model: Annotated[
-        str | None,
-        Option(metavar="DIR", help="A time model, as from calibrate. By default, the pretrained."),
-    ] = None,
+    model: TimeModelFolder = None,
     arguments: Arguments = None,
     top: Annotated[int, Option(metavar="N", min=0, help="How many kernels to list.")] = 10,
     plot: Annotated[
@@ -64,23 +72,33 @@ def estimate(
 
     if device:
         slice_named(device)
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise InputError(f"--plot {plot}: name a file that ends in {', '.join(_PICTURES)}.")
+    prepare_picture(plot)
     if trace and not trace.name.endswith((".json", ".json.gz")):
         raise InputError(f"--trace {trace}: name a file that ends in .json or .json.gz.")
-    for path in filter(None, (plot, trace)):
-        make_folder(path.expanduser().parent)
+    if trace:
+        make_folder(trace.expanduser().parent)
     axes = _axes(mesh) if mesh is not None else None
     found = _estimated(target, arguments, axes, device, options.time_model(model))
     if plot:
-        from tpugraphs.evaluation.plots import save_figure
-
-        save_figure(found.plot(), plot.expanduser())
-        notice(f"Saved {plot}.")
+        save_picture(found.plot(), plot)
     if trace:
         found.save_trace(trace)
         notice(f"Saved {trace}, which https://ui.perfetto.dev opens.")
     print_json(found.as_json()) if as_json else _print_estimate(found, top)
+
+
+def prepare_picture(path: Path | None) -> None:
+    if path and path.suffix.lower() not in _PICTURES:
+        raise InputError(f"--plot {path}: name a file that ends in {', '.join(_PICTURES)}.")
+    if path:
+        make_folder(path.expanduser().parent)
+
+
+def save_picture(figure: Any, path: Path) -> None:
+    from tpugraphs.evaluation.plots import save_figure
+
+    save_figure(figure, path.expanduser())
+    notice(f"Saved {path}.")
 
 
 def _axes(text: str) -> dict[str, int]:

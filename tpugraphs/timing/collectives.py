@@ -39,6 +39,15 @@ def group_size(op: Op, where: Slice) -> int:
     return (group_of(op) or Group(where.size, 1)).size
 
 
+def best_bandwidth(where: Slice) -> float:
+    """Bytes a second, which no collective on this slice exceeds."""
+    directions = sum(1 + is_wrapped for is_wrapped in where.wrapped)
+    links = max(1, directions) ** _LINK_POWER
+    return where.device.link_bandwidth * max(
+        links, _WITHIN_CHIP * (where.device.devices_per_chip > 1)
+    )
+
+
 def traffic_of(op: Op, where: Slice) -> Traffic:
     group = group_of(op) or Group(where.size, 1)
     if group.size < 2:

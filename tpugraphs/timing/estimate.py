@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpugraphs.errors import InputError, concerning, warn
+from tpugraphs.errors import concerning
 from tpugraphs.files import StrPath
 from tpugraphs.timing.device_model import DeviceModel
 from tpugraphs.timing.devices import slice_named
 from tpugraphs.timing.kernel_rows import BOUNDS, KernelEstimate, kernel_rows
-from tpugraphs.timing.model import TimeModel, device_model
+from tpugraphs.timing.model import TimeModel, as_time_model, device_model, warn_if_uncalibrated
 from tpugraphs.timing.perfetto import write_trace
 from tpugraphs.timing.planning import Plan, Route, plan_of, without_garbage_collection
 from tpugraphs.timing.sources import local_slice, source_of
@@ -107,19 +107,11 @@ def estimate(
         model: a `TimeModel` or its folder. By default, the pretrained one.
     """
     where = slice_named(device) if device else local_slice()
-    if isinstance(model, str | Path):
-        model = TimeModel.load(model)
-    elif not isinstance(model, TimeModel | None):
-        raise InputError(f"model is a {type(model).__name__}. Give a TimeModel, or its folder.")
-    own = device_model(model or TimeModel(), where.device)
+    model = as_time_model(model)
     source = source_of(fn, args, where)
     with concerning(fn if isinstance(fn, str | Path) else "the program"):
-        found = estimate_plan(plan_of(source, where), own)
-    if not own.programs and where.device.platform != "tpu":
-        warn(
-            f"The model knows no measurements of this {where.device.platform.upper()}, so the time "
-            "is rough. `tpugraphs calibrate` on that machine makes a model that does."
-        )
+        found = estimate_plan(plan_of(source, where), device_model(model, where.device))
+    warn_if_uncalibrated(model, where.device)
     return found
 
 

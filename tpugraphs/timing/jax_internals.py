@@ -73,6 +73,27 @@ class Code(NamedTuple):
     devices: int
 
 
+class Argument(NamedTuple):
+    sharding: Any  # None where it is left to the compiler.
+    is_donated: bool
+
+
+def arguments_of(traced: Any, lowered: Any) -> list[Argument]:
+    """For each input of the traced jaxpr. Lowering drops those that are not used."""
+    import jax
+
+    settings = lowered._lowering.compile_args
+    shardings = dict(zip(sorted(settings["kept_var_idx"]), settings["in_shardings"], strict=True))
+    donated = [each.donated for each in jax.tree.leaves(lowered.args_info)]
+    donated = [False] * (len(traced.jaxpr.in_avals) - len(donated)) + donated  # Closed over.
+    return [
+        Argument(
+            own if isinstance(own := shardings.get(place), jax.sharding.Sharding) else None, flag
+        )
+        for place, flag in enumerate(donated)
+    ]
+
+
 def code_of(lowered: Any) -> Code:
     module = lowered.compiler_ir("stablehlo")
     attributes = module.operation.attributes

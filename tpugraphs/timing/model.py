@@ -8,7 +8,7 @@ from typing import Self
 import pandas as pd
 
 from tpugraphs.data.profiles.loading import ProfileSource, load_profiles
-from tpugraphs.errors import InputError
+from tpugraphs.errors import InputError, warn
 from tpugraphs.files import StrPath
 from tpugraphs.timing import evaluation, fitting, storage
 from tpugraphs.timing.device_model import DeviceModel
@@ -94,6 +94,22 @@ class TimeModel:
 
     def __repr__(self) -> str:
         return f"TimeModel({self.devices})"
+
+
+def as_time_model(given: TimeModel | StrPath | None) -> TimeModel:
+    if isinstance(given, str | Path):
+        return TimeModel.load(given)
+    if not isinstance(given, TimeModel | None):
+        raise InputError(f"model is a {type(given).__name__}. Give a TimeModel, or its folder.")
+    return given or TimeModel.pretrained()
+
+
+def warn_if_uncalibrated(model: TimeModel, device: Device) -> None:
+    if device.platform != "tpu" and not device_model(model, device).programs:
+        warn(
+            f"The model knows no measurements of this {device.platform.upper()}, so the time is "
+            "rough. `tpugraphs calibrate` on that machine makes a model that does."
+        )
 
 
 def device_model(model: TimeModel, device: Device) -> DeviceModel:

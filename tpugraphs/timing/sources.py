@@ -58,7 +58,7 @@ def mesh_for(axes: dict[str, int], device: str | None) -> Mesh:
     where, count = slice_named(device) if device else local_slice(), prod(axes.values())
     if where.topology and count != where.size:
         _refuse_mesh(count, where)
-    if _is_present(where, count):
+    if is_present(where, count):
         return _mesh_of(jax.devices()[:count], axes)
     if not device:
         raise InputError(
@@ -89,7 +89,7 @@ def source_of(program: Any, args: Sequence[Any], where: Slice) -> Source:
     if isinstance(program, jax.stages.Lowered):
         lowered = program
     elif callable(program) or isinstance(program, jax.stages.Traced):
-        lowered = _lowered(program, args, where)
+        _, lowered = traced_and_lowered(program, args, where)
     else:
         raise InputError(
             f"cannot estimate a {type(program).__name__}. Give a function and its arguments, a "
@@ -97,7 +97,7 @@ def source_of(program: Any, args: Sequence[Any], where: Slice) -> Source:
         )
     code = jax_internals.code_of(lowered)
     require_fit(code.devices, where)
-    if _is_present(where, code.devices) and _is_for_this_machine(lowered):
+    if is_present(where, code.devices) and _is_for_this_machine(lowered):
         return _compiled(lowered.compile())._replace(devices=code.devices)
     if code.devices == 1 and where.device.platform == "tpu":
         return Source(
@@ -138,26 +138,31 @@ def _instructions(module: Any) -> Iterator[Any]:
     return (op for computation in module.computations for op in computation.instructions)
 
 
-def _is_present(where: Slice, devices: int) -> bool:
+def is_present(where: Slice, devices: int = 1) -> bool:
     present = jax.devices()
     kind = device_of_kind(present[0].device_kind) or known_devices().get(present[0].platform)
     return kind is where.device and devices <= len(present)
+
+
+def require_present(where: Slice) -> None:
+    if not is_present(where, where.size):
+        raise InputError(f"this machine has no {where}, so nothing can be measured on it here.")
 
 
 def _is_for_this_machine(lowered: Any) -> bool:
     return ("tpu" in jax_internals.platforms_of(lowered)) == (jax.default_backend() == "tpu")
 
 
-def _lowered(function: Any, args: Sequence[Any], where: Slice) -> Any:
+def traced_and_lowered(function: Any, args: Sequence[Any], where: Slice) -> tuple[Any, Any]:
     device = where.device
-    is_absent_tpu = device.platform == "tpu" and not _is_present(where, 1)
+    is_absent_tpu = device.platform == "tpu" and not is_present(where)
     pretending = jax_internals.pretending_to_be
     with pretending(device.kinds[-1], device.cores) if is_absent_tpu else nullcontext():
         if not isinstance(traced := function, jax.stages.Traced):
             # One that is jitted already keeps its donation, shardings and static arguments.
             traced = (function if hasattr(function, "trace") else jax.jit(function)).trace(*args)
         traced = getattr(traced, "traced", traced)  # Flax wraps it.
-        return traced.lower(lowering_platforms=("tpu",) if is_absent_tpu else None)
+        return traced, traced.lower(lowering_platforms=("tpu",) if is_absent_tpu else None)
 
 
 def _compiled(compiled: Any) -> Source:
@@ -179,7 +184,7 @@ def _built(code: jax_internals.Code, where: Slice) -> Source:
     if platform == "tpu":
         module = jax_internals.run_compiler(code, "cpu", partition_only=True)
         return Source(module, None, code.devices)
-    if platform == "gpu" and not _is_present(where, code.devices):
+    if platform == "gpu" and not is_present(where, code.devices):
         raise InputError(
             f"is not compiled for {where.device.name}, and this machine has no such device. "
             "Kernels are predicted only for TPUs. Give the optimised HLO from one that has."

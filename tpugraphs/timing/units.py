@@ -22,4 +22,4 @@ def size(count: float) -> str:
 
 
 def _three_digits(value: float) -> str:
-    return f"{value:,.{(value < 9.995) + (value < 99.95)}f}"
+    return f"{value:,.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}"

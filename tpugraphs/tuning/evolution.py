@@ -39,7 +39,7 @@ class Evolution:
     Attributes:
         start: the first config to measure.
         model: None until there is something to learn from.
-        first_tried: choices to measure before any that are bred, or after an informed model's first.
+        first_tried: choices to measure before any that are bred, but after an informed model's.
         tried: `[measured, columns]` choices.
         costs: `[measured]`, NaN for a failure.
     """

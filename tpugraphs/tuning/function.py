@@ -128,6 +128,7 @@ class TracedFunction:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._function = function
+        self._outputs: Any
         numeric = {
             number
             for number, arg in enumerate(args)

@@ -58,7 +58,7 @@ def site_of(op_name: str) -> int | None:
 def change_sites(
     jaxpr: Any, layouts: Mapping[int, Sequence[Axes]], rewrites: Mapping[int, Rewrite]
 ) -> Any:
-    """A jaxpr in which some sites' output and operands have these layouts, and others are rewritten."""
+    """A jaxpr in which some sites' tensors have these layouts, and other sites are rewritten."""
 
     def change(number: int, equation: Any) -> list[Any]:
         if number in rewrites:
@@ -131,7 +131,7 @@ def _hoisted(loop: Any) -> list[Any]:
 
 
 def _wanted(jaxpr: Any, of_outputs: Mapping[int, Order]) -> dict[int, Order]:
-    """For each input that reaches one of our transposes, the order that would make that needless."""
+    """For each input that reaches one of our transposes, the order that would make it needless."""
     wanted = {id(jaxpr.outvars[place]): order for place, order in of_outputs.items()}
     for equation in reversed(jaxpr.eqns):
         name, operands = equation.primitive.name, equation.invars

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -76,6 +77,33 @@ BUILT_IN: dict[str, Callable[[], Program]] = {
 }
 
 
+@dataclass(frozen=True)
+class FileFunction:
+    """A function of a file, which is imported wherever it is called."""
+
+    path: Path
+    name: str
+
+    @classmethod
+    def named(cls, target: str) -> "FileFunction":
+        file, _, name = target.rpartition(":")
+        if not file or not name.isidentifier():
+            raise InputError(f"{target}: name a file and its function, as in model.py:build.")
+        target_name(target)
+        found = cls(Path(file).expanduser().resolve(), name)
+        with running_users_code(target):
+            if not callable(found.__wrapped__):
+                raise InputError(f"{name} is no function.")
+        return found
+
+    @property
+    def __wrapped__(self) -> Any:
+        return _member(_imported(self.path), self.name)
+
+    def __call__(self, **keywords: Any) -> Any:
+        return self.__wrapped__(**keywords)
+
+
 def target_name(target: str) -> str:
     """What its record is called. Also refuses a target that cannot be one, before any work."""
     if target in BUILT_IN:
@@ -98,8 +126,7 @@ def load_target(target: str, arguments_name: str | None, mesh: Mesh | None = Non
             raise InputError("is not sharded, so it takes no --mesh. Give your own file.py:name.")
         return BUILT_IN[target]()
     file, _, name = target.rpartition(":")
-    module = import_file(path := Path(file).expanduser().resolve())
-    sys.path.insert(0, str(path.parent))  # As for `python file.py`, whose functions may import.
+    module = _imported(Path(file).expanduser().resolve())
     program = _member(module, name)
     if arguments_name is not None:
         args = _member(module, arguments_name)
@@ -136,6 +163,13 @@ def running_users_code(target: str) -> Iterator[None]:
             raise InputError(
                 f"raised {type(error).__name__}{''.join(lines[-1:])}: {cause}"
             ) from error
+
+
+def _imported(path: Path) -> Any:
+    module = import_file(path)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # As for `python file.py`, whose functions may import.
+    return module
 
 
 def _member(module: Any, name: str) -> Any:

@@ -1,0 +1,190 @@
+"""The command that chooses among the variants of a program."""
+
+import ast
+import re
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import tpugraphs as tg
+from tpugraphs.cli import options
+from tpugraphs.cli.compilation import use_compilation_cache
+from tpugraphs.cli.output import notice, print_json, print_table, printable, shortened
+from tpugraphs.cli.timing import Slice, TimeModelFolder, prepare_picture, save_picture
+from tpugraphs.errors import InputError
+from tpugraphs.timing.units import duration, size
+
+_WORDS = {"true": True, "false": False, "null": None}
+_FAILURES_SHOWN = 10
+
+
+def compare(
+    target: Annotated[
+        str,
+        Argument(
+            metavar="FILE.py:BUILD",
+            help="Takes a value of each option, and any mesh, and returns (function, args).",
+        ),
+    ],
+    option: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=A,B", help="An option and its values. May be repeated."),
+    ] = None,
+    mesh: Annotated[
+        str | None,
+        Option(
+            metavar="AXIS,AXIS", help="Divide the slice among these in every way. AXIS=N is kept."
+        ),
+    ] = None,
+    device: Slice = None,
+    measure: Annotated[
+        int, Option(metavar="K", min=0, help="Run the best K on the device, which must be here.")
+    ] = 0,
+    propose: Annotated[
+        bool, Option("--propose", help="Try data-parallel, FSDP and tensor-parallel shardings.")
+    ] = False,
+    bounds_only: Annotated[
+        bool, Option("--bounds-only", help="Stop after the first tier.")
+    ] = False,
+    check: Annotated[
+        bool, Option(help="Whether measured variants must give the same results.")
+    ] = True,
+    model: TimeModelFolder = None,
+    save_model: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the model that the measurements updated.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the model that --save-model names.")
+    ] = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw time against memory: .png, .svg, .pdf.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS", help="For each job. By default, 120 to trace and 900 to compile."
+        ),
+    ] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Use nothing from the cache.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Rank a program's shardings and other variants. The same command resumes."""
+    from tpugraphs.models.storage import require_unclaimed
+    from tpugraphs.tuning.programs import FileFunction
+
+    values, axes = _options(option or []), _axes(mesh) if mesh is not None else None
+    prepare_picture(plot)
+    if save_model and not measure:
+        raise InputError("--save-model writes what was measured. Add --measure K.")
+    if save_model:
+        require_unclaimed(save_model.expanduser(), overwrite=overwrite)
+    build = FileFunction.named(target)
+    if measure:  # Each that is measured is compiled several times.
+        use_compilation_cache()
+    found = tg.compare(
+        build,
+        values,
+        device=device,
+        mesh=axes,
+        measure=measure,
+        model=options.time_model(model),
+        propose=propose,
+        bounds_only=bounds_only,
+        check=check,
+        timeout=timeout,
+        fresh=fresh,
+        progress=True,
+    )
+    print_json(found.as_json()) if as_json else _print_comparison(found)
+    sys.stdout.flush()
+    if plot:
+        save_picture(found.plot(), plot)
+    if save_model:
+        found.model.save(save_model, overwrite=overwrite)
+        notice(f"Saved {save_model}.")
+    if all(each.failure for each in found.candidates):
+        raise Exit(1)
+
+
+def _options(given: list[str]) -> dict[str, list[Any]]:
+    """
+    >>> _options(["remat=full,none", "block=(8,128),256, 1e-3,true"])
+    {'remat': ['full', 'none'], 'block': [(8, 128), 256, 0.001, True]}
+    """
+    found = {}
+    for text in given:
+        name, _, values = (part.strip() for part in text.partition("="))
+        parts = [part.strip() for part in re.split(r",(?![^(\[]*[)\]])", values)]
+        if not name.isidentifier() or not all(parts) or name in found:
+            raise InputError(f"--option {text[:80]}: give each name once, as in remat=full,none.")
+        found[name] = [*map(_value, dict.fromkeys(parts))]
+    return found
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return _WORDS[text] if text in _WORDS else ast.literal_eval(text)
+    return text
+
+
+def _axes(text: str) -> dict[str, int | None]:
+    parts = [re.fullmatch(r"\s*(\w+)\s*(?:=\s*([1-9]\d{0,8})\s*)?", p) for p in text.split(",")]
+    axes = {part[1]: int(part[2]) if part[2] else None for part in parts if part}
+    if len(axes) < len(parts):
+        raise InputError(f"--mesh {text[:80]}: name each axis once, as in data,model.")
+    return axes
+
+
+def _print_comparison(found: "tg.Comparison") -> None:
+    from tpugraphs.comparing.choices import cells, described, varied
+
+    candidates, ranks = found.candidates, [each.rank for each in found.candidates]
+    names = varied(each.choice for each in candidates)
+    is_measured = any(each.measured_seconds for each in candidates)
+    rows = []
+    for each in candidates:
+        own = cells(each.choice)
+        place = f"{each.rank}{'=' * (ranks.count(each.rank) > 1)}" if each.rank else "-"
+        figures = [*[duration(each.measured_seconds)] * is_measured, *_figures(each)]
+        rows.append([place, *(shortened(own[name], 20) for name in names), *figures])
+    titles = [*["measured"] * is_measured, "predicted", "80%", "memory", "bound"]
+    print_table(["rank", *map(printable, names), *titles], rows)
+
+    notes = ["= is a tie."] * any(row[0].endswith("=") for row in rows)
+    notes += ["≥ is a lower bound."] * any("≥" in cell for row in rows for cell in row)
+    notes += ["? has parts of unknown cost."] * any(each.unknown for each in candidates)
+    _print_wrapped("", " ".join([*notes, f"A device has {size(found.memory_bytes)}."]))
+    failed = [each for each in candidates if each.failure]
+    for each in failed[:_FAILURES_SHOWN]:
+        _print_wrapped(f"Failed: {described(each.choice, names)}: {each.failure}")
+    if more := len(failed[_FAILURES_SHOWN:]):
+        print(f"{more:,} more failed. --json lists them all.")
+    _print_wrapped("", *str(found).split("\n"))
+    if found.code:
+        print("\nTo shard your tuple of `args` so:\n")
+        print(*map(printable, found.code.split("\n")), sep="\n")
+
+
+def _figures(each: "tg.Candidate") -> list[str]:
+    if each.failure or each.seconds is None:
+        return ["-", "-", "-", "failed"]
+    least = "≥ " * (each.tier == 1)
+    spread = (
+        f"±{each.interval[1] / each.seconds - 1:.0%}" if each.interval and each.seconds else "-"
+    )
+    bound = max(each.split, key=each.split.__getitem__) if any(each.split.values()) else "-"
+    return [
+        f"{least}{duration(each.seconds)}{'?' * bool(each.unknown)}",
+        spread,
+        least + size(each.peak_bytes or 0),
+        "too large" if each.fits is False else bound,
+    ]
+
+
+def _print_wrapped(*paragraphs: str) -> None:
+    for text in map(printable, paragraphs):
+        print(textwrap.fill(text, 80, break_on_hyphens=False) if sys.stdout.isatty() else text)

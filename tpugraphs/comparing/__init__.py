@@ -1,0 +1,1 @@
+"""Choosing among the variants of a program: bounds, then estimates, then measurements."""

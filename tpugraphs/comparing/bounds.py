@@ -1,0 +1,130 @@
+"""The first tier: the least that a device must compute, move and hold, from the jaxpr alone.
+
+Each count takes the best case: all work is spread evenly, and nothing is padded.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any
+
+from tpugraphs.comparing.dataflow import STACK, Dataflow, Node, Value, dataflow_of
+from tpugraphs.comparing.splits import Product, Split, product_of, propagate, split_by, viewed
+from tpugraphs.settings import Settings
+from tpugraphs.timing.collectives import best_bandwidth
+from tpugraphs.timing.device_model import DeviceModel
+from tpugraphs.timing.devices import Slice
+from tpugraphs.timing.jax_internals import Argument
+
+# The rates of these devices are fitted, and no ceiling: a kernel may beat them by this much.
+_SLACK = {"tpu": 1, "gpu": 2, "cpu": 4}
+
+
+class Demands(Settings):
+    """Of one device, in one call.
+
+    Attributes:
+        flops: of dots, convolutions and Pallas kernels, with those of 8 bits counted half.
+        read, sent, held: bytes from memory, over the network, and in memory at once.
+    """
+
+    flops: float
+    read: float
+    sent: float
+    held: int
+
+    def seconds(self, where: Slice, model: DeviceModel) -> dict[str, float]:
+        """How long each resource is busy. They may overlap, so the longest is the bound."""
+        device, factors = where.device, model.roofline.coefficients
+        at_peak = {
+            "compute": (self.flops / device.matrix_flops, ("matmul", "convolution", "custom")),
+            "memory": (self.read / device.memory_bandwidth, ("read",)),
+            "network": (self.sent / best_bandwidth(where), ("ring",)),
+        }
+        return {
+            name: seconds * min(1, *(factors[term] for term in terms)) / _SLACK[device.platform]
+            for name, (seconds, terms) in at_peak.items()
+        }
+
+
+def demands_of(jaxpr: Any, arguments: list[Argument], devices: int) -> Demands:
+    flow = dataflow_of(jaxpr)
+    products = {node: found for node in flow.nodes if (found := product_of(node))}
+    flops = sum(_flops(node, products.get(node)) for node in flow.nodes)
+    operands = {viewed(value)[-1] for node in products for value in node.inputs}
+    return Demands(
+        flops=flops / devices,
+        read=sum(value.bytes for value in operands & {*flow.arguments}) / devices,
+        sent=_sent(flow, products, arguments) / devices,
+        held=int(_held(flow, arguments, devices)),
+    )
+
+
+def _flops(node: Node, product: Product | None) -> float:
+    stated = node.params.get("cost_estimate")
+    flops = product.flops if product else stated.flops if stated else 0
+    is_narrow = all(value.itemsize == 1 for value in node.inputs[:2])
+    return flops * node.outputs[0].repeats * node.parts / (1 + is_narrow)
+
+
+def _sent(flow: Dataflow, products: Mapping[Node, Product], arguments: list[Argument]) -> float:
+    """By all devices together. An array that several products gather is gathered once."""
+    mesh: dict[str, int] = {}
+    splits: dict[Value, Split] = {}
+    for value, argument in zip(flow.arguments, arguments, strict=True):
+        if hasattr(argument.sharding, "spec"):
+            mesh |= argument.sharding.mesh.shape
+            splits[value] = split_by(argument.sharding.spec)
+    moved: dict[Value, set[str]] = {}
+    for node in flow.nodes:
+        propagate(node, splits, mesh)
+        for axis, value in _exchanged(node, products[node], splits) if node in products else ():
+            moved.setdefault(value, set()).add(axis)
+    return sum(
+        value.bytes * value.repeats * (prod(mesh.get(axis, 1) for axis in axes) - 1)
+        for value, axes in moved.items()
+    )
+
+
+def _exchanged(
+    node: Node, product: Product, splits: Mapping[Value, Split]
+) -> Iterator[tuple[str, Value]]:
+    """For each mesh axis over which a product needs a collective, the least array that would do."""
+    given = [splits.get(value, {}) for value in node.inputs]
+    for axis in {*given[0], *given[1]}:
+        sides = [side for side in (0, 1) if axis in given[side]]
+        roles = {product.kept[side].get(given[side][axis]) for side in sides}  # None if summed.
+        if len(roles) == 1 and None not in roles:
+            continue
+        # Either a split operand is gathered, or the partial results are summed.
+        choices = [each for side in sides for each in viewed(node.inputs[side])]
+        if roles == {None} and len(sides) == 2:
+            choices = []
+        choices += node.outputs * (None in roles)
+        yield axis, min(choices, key=lambda value: value.bytes * value.repeats)
+
+
+def _held(flow: Dataflow, arguments: list[Argument], devices: int) -> float:
+    """The arguments, with either the results or all that one scan stacks up."""
+    results = Counter(
+        (value.shape, value.itemsize) for value in {*flow.results} - {*flow.arguments}
+    )
+    used = {value for node in flow.nodes for value in node.inputs}
+    at_start, throughout, in_place = 0, 0, set()
+    for value, (sharding, is_donated) in zip(flow.arguments, arguments, strict=True):
+        size = value.bytes // devices if value in used else 0
+        if sharding is not None and size:
+            size = prod(sharding.shard_shape(value.shape)) * value.itemsize
+        is_replaced = is_donated and results[kind := (value.shape, value.itemsize)] > 0
+        if is_replaced:
+            results[kind] -= 1
+            in_place.add(kind)
+        at_start += size
+        throughout += size * (is_replaced or not is_donated)
+    stacks: Counter[int] = Counter()
+    for node in flow.nodes:
+        stack = node.outputs[0]
+        if node.primitive == STACK and (stack.shape, stack.itemsize) not in in_place:
+            stacks[node.params["scan"]] += stack.bytes * node.parts
+    new = sum(prod(shape) * itemsize for shape, itemsize in results.elements())
+    return max(at_start, throughout + max([new, *stacks.values()]) / devices)

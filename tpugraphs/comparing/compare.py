@@ -1,0 +1,109 @@
+"""The entry to a comparison: checking what was asked, and running the tiers."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+
+from tpugraphs.comparing import proposals
+from tpugraphs.comparing.choices import MESH, Choice, MeshAxes, choices_of, meshes_of
+from tpugraphs.comparing.comparison import Comparison, ranked
+from tpugraphs.comparing.dispatch import Policy, dispatching
+from tpugraphs.comparing.jobs import Study
+from tpugraphs.comparing.tiers import Tiers
+from tpugraphs.errors import InputError
+from tpugraphs.files import StrPath
+from tpugraphs.timing.devices import slice_named
+from tpugraphs.timing.model import TimeModel, as_time_model, warn_if_uncalibrated
+from tpugraphs.timing.sources import is_present, local_slice, require_present
+
+
+def compare(
+    build: Callable[..., Any],
+    options: Mapping[str, Iterable[Any]] | None = None,
+    *,
+    device: str | None = None,
+    mesh: MeshAxes | None = None,
+    measure: int = 0,
+    model: TimeModel | StrPath | None = None,
+    propose: bool = False,
+    bounds_only: bool = False,
+    check: bool = True,
+    executor: Executor | None = None,
+    timeout: float | None = None,
+    fresh: bool = False,
+    progress: bool = False,
+) -> Comparison:
+    """Ranks the variants of a program by their time, and tells which fit.
+
+    Args:
+        build: takes one value of each option as keywords, and `mesh` if there is one. Returns
+            `(function, args)`. The arguments may be `jax.ShapeDtypeStruct`s.
+        options: each option's values. Every combination is a candidate.
+        device: as in "tpu-v5e:4x4". By default, this machine's.
+        mesh: the names of its axes, among which the slice is divided in every way. In a dict, each
+            has a size to keep, or None.
+        measure: how many of the best to run on the device.
+        model: a `TimeModel`, which the measurements update in place, or its folder.
+        propose: tries shardings of our own, for a `build` that knows of no mesh.
+        bounds_only: stops after the first tier.
+        check: fails a measured candidate whose results differ from those of the first listed.
+        executor: runs the jobs. By default, a process for each of this machine's cores.
+        timeout: the seconds that a job may take. By default, 120 to trace and 900 to compile.
+        fresh: uses nothing from the cache.
+        progress: shows progress bars.
+    """
+    where = slice_named(device) if device else local_slice()
+    if isinstance(measure, bool) or not isinstance(measure, int) or measure < 0:
+        raise InputError(f"measure is {measure!r}. Give how many to measure, from 0 up.")
+    if timeout is not None and not 0 < timeout <= 1e6:
+        raise InputError(f"timeout is {timeout}. Give seconds above 0, up to a million.")
+    if measure and bounds_only:
+        raise InputError("measuring needs estimates, so it does not go with bounds only.")
+    if measure and not executor:
+        require_present(where)
+    choices = _choices(options or {}, mesh, device, propose)
+    _require_takes(build, {*choices[0]} - ({MESH, proposals.OPTION} if propose else set()))
+    study, time_model = Study(build, choices, device, propose), as_time_model(model)
+    with dispatching(study, Policy(executor, timeout, fresh, progress)) as dispatch:
+        tiers = Tiers(study, time_model, dispatch)
+        tiers.bound()
+        if measure:
+            tiers.measure(measure, check=check)
+        elif not bounds_only:
+            tiers.estimate(1)
+    warn_if_uncalibrated(time_model, where.device)
+    return Comparison(ranked(tiers.candidates), str(where), where.device.memory_bytes, time_model)
+
+
+def _choices(
+    options: Mapping[str, Iterable[Any]], axes: MeshAxes | None, device: str | None, propose: bool
+) -> list[Choice]:
+    if not propose:
+        return choices_of(options, meshes_of(axes, _devices(device)) if axes is not None else [])
+    meshes = meshes_of(proposals.AXES if axes is None else axes, _devices(device))
+    if {*meshes[0]} != {*proposals.AXES}:
+        raise InputError("proposed shardings are over the axes data and model. Name no others.")
+    choices = choices_of({proposals.OPTION: [*proposals.STRATEGIES], **options}, meshes)
+    if any(each[proposals.OPTION] not in [*proposals.STRATEGIES] for each in choices):
+        raise InputError(f"a proposed sharding is one of: {', '.join(proposals.STRATEGIES)}.")
+    if suited := [each for each in choices if proposals.suits(each[proposals.OPTION], each[MESH])]:
+        return suited
+    raise InputError("none of these shardings makes use of such a mesh.")
+
+
+def _devices(device: str | None) -> int:
+    where = slice_named(device) if device else local_slice()
+    if not where.topology and not is_present(where):
+        raise InputError(f"a mesh divides a slice. Give {where} a topology, as in tpu-v5e:4x4.")
+    return where.size if where.topology else jax.device_count()
+
+
+def _require_takes(build: Callable[..., Any], keywords: set[str]) -> None:
+    try:
+        inspect.signature(build).bind(**dict.fromkeys(keywords))
+    except TypeError as error:
+        given = ", ".join(sorted(keywords)) or "nothing"
+        raise InputError(f"build is called with {given}, but cannot be: {error}.") from error

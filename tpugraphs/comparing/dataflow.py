@@ -1,0 +1,162 @@
+"""A traced program as one flat graph, without the work that any compiler would drop.
+
+Calls are inlined, repeated ops merged, and dead ones left out. What does not change within a scan
+counts once. A `while`, a `cond` or a Pallas kernel is a single node.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+from tpugraphs.jax_internals import inner_jaxpr, scan_counts
+
+# Nodes of our own, where values cross into or out of a scan or a `shard_map`.
+CARRY, UNSTACK, STACK, TO_LOCAL, TO_GLOBAL = "carry", "unstack", "stack", "to_local", "to_global"
+_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
+
+
+@dataclass(eq=False)
+class Value:
+    """`repeats` is how often it is computed in a call: 0 if the arguments have no say in it."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    repeats: int
+    maker: "Node | None" = None
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) * self.itemsize
+
+
+@dataclass(eq=False)
+class Node:
+    """Within a `shard_map` its shapes are those of a part, and `parts` says of how many."""
+
+    primitive: str
+    params: Mapping[str, Any]
+    inputs: list[Value]
+    parts: int
+    outputs: list[Value] = field(default_factory=list)
+
+
+class Dataflow(NamedTuple):
+    """The nodes are in program order."""
+
+    arguments: list[Value]
+    nodes: list[Node]
+    results: list[Value]
+
+
+def dataflow_of(closed: Any) -> Dataflow:
+    arguments = [_value(variable, 1) for variable in inner_jaxpr(closed).invars]
+    flattener = _Flattener()
+    results = flattener.call(closed, arguments, 1)
+    live = feeding(results)
+    return Dataflow(arguments, [n for n in flattener.nodes if live & {*n.outputs}], results)
+
+
+def feeding(values: Sequence[Value]) -> set[Value]:
+    """These, and all that they are computed from."""
+    found, waiting = set[Value](), [*values]
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting += value.maker.inputs if value.maker else ()
+    return found
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._known: dict[Any, list[Value]] = {}
+
+    def call(self, closed: Any, inputs: Sequence[Value], parts: int) -> list[Value]:
+        jaxpr = inner_jaxpr(closed)
+        values = {variable: _value(variable, 0) for variable in jaxpr.constvars}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            if not isinstance(atom, Literal):
+                return values[atom]
+            return self._known.setdefault((str(atom.val), str(atom.aval)), [_value(atom, 0)])[0]
+
+        for equation in jaxpr.eqns:
+            outputs = self._equation(equation, [*map(read, equation.invars)], parts)
+            values.update(zip(equation.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _equation(self, equation: Any, inputs: list[Value], parts: int) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name == "scan":
+            return self._scan(equation, inputs, parts)
+        if name == "shard_map":
+            return self._shard_map(equation, inputs, parts)
+        body = next((params[key] for key in _BODIES if key in params), None)
+        if body is not None and name != "pallas_call" and _is_called(body, equation):
+            return self.call(body, inputs, parts)
+        key = name, tuple(inputs), tuple(map(_identity, params.values()))
+        if key not in self._known:
+            self._known[key] = self._add(Node(name, params, inputs, parts), equation.outvars)
+        return self._known[key]
+
+    def _scan(self, scan: Any, inputs: list[Value], parts: int) -> list[Value]:
+        (constants, carried), body = scan_counts(scan), inner_jaxpr(scan.params["jaxpr"])
+        outside = max([1, *(value.repeats for value in inputs)])
+        inside, own = outside * scan.params["length"], inputs[:constants]
+        for place in range(constants, len(inputs)):
+            node = Node(
+                CARRY if place < constants + carried else UNSTACK, {}, [inputs[place]], parts
+            )
+            own += self._add(node, [body.invars[place]], inside)
+        outputs = []
+        for place, result in enumerate(self.call(body, own, parts)):
+            if place < carried and (carry := own[constants + place].maker):
+                carry.inputs.append(result)
+            node = Node(CARRY if place < carried else STACK, {"scan": id(scan)}, [result], parts)
+            outputs += self._add(node, [scan.outvars[place]], outside)
+        return outputs
+
+    def _shard_map(self, equation: Any, inputs: list[Value], parts: int) -> list[Value]:
+        params, body = equation.params, inner_jaxpr(equation.params["jaxpr"])
+        inner = parts * prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        own = [
+            self._add(Node(TO_LOCAL, {}, [value], inner), [variable])[0]
+            for value, variable in zip(inputs, body.invars, strict=True)
+        ]
+        results = zip(
+            self.call(body, own, inner), params["out_specs"], equation.outvars, strict=True
+        )
+        return [
+            self._add(Node(TO_GLOBAL, {"spec": spec}, [value], parts), [variable])[0]
+            for value, spec, variable in results
+        ]
+
+    def _add(self, node: Node, variables: Sequence[Any], repeats: int | None = None) -> list[Value]:
+        if repeats is None:
+            repeats = max((value.repeats for value in node.inputs), default=0)
+        node.outputs = [_value(variable, repeats, node) for variable in variables]
+        self.nodes.append(node)
+        return node.outputs
+
+
+def _is_called(body: Any, equation: Any) -> bool:
+    """And not applied to each element, as a reduction's is."""
+    own = [getattr(variable.aval, "shape", None) for variable in inner_jaxpr(body).invars]
+    return own == [getattr(variable.aval, "shape", None) for variable in equation.invars]
+
+
+def _value(variable: Any, repeats: int, maker: Node | None = None) -> Value:
+    itemsize = getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
+    return Value(tuple(getattr(variable.aval, "shape", ())), itemsize, repeats, maker)
+
+
+def _identity(setting: Any) -> Any:
+    try:
+        hash(setting)
+    except TypeError:
+        return id(setting)
+    return setting

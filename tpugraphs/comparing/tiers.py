@@ -1,0 +1,203 @@
+"""Spending effort in tiers: a bound for all, an estimate for some, a measurement for a few."""
+
+import logging
+import math
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tpugraphs.comparing import jobs
+from tpugraphs.comparing.choices import described
+from tpugraphs.comparing.comparison import Candidate, by_resource
+from tpugraphs.comparing.dispatch import Dispatcher, Request
+from tpugraphs.comparing.results import Compiled, Outcome, Timed, Timings, Traced
+from tpugraphs.data.hlo import messages
+from tpugraphs.data.profiles.timed_modules import TIMES_SUFFIX
+from tpugraphs.errors import InputError
+from tpugraphs.timing.estimate import estimate_plan
+from tpugraphs.timing.model import TimeModel, device_model
+from tpugraphs.timing.planning import plan_of
+from tpugraphs.timing.sources import Source
+from tpugraphs.timing.units import duration
+
+# Before a job counts as hung. One that runs a candidate gets a multiple of what the last took.
+_TRACE_SECONDS, _COMPILE_SECONDS, _PATIENCE = 120, 900, 20
+_FIRST_WAVE, _GROWTH = 2, 3  # Each wave of estimates can rule out candidates of the next.
+_MOST_TOGETHER = 16
+# Two compilations of the same code can differ by this much.
+_LEAST_SPREAD, _STANDARD_ERRORS = 0.01, 1.5
+
+_log = logging.getLogger(__name__)
+
+
+class Tiers:
+    """Its `candidates` are in the order of the study's choices, and change as they are promoted."""
+
+    def __init__(self, study: jobs.Study, model: TimeModel, dispatch: Dispatcher) -> None:
+        self.candidates = [Candidate(choice) for choice in study.choices]
+        self._where, self._model, self._dispatch = study.where, model, dispatch
+        self._traced: dict[int, Traced] = {}
+        self._compiled: dict[int, Compiled] = {}
+        self._effort = [0.0] * len(study.choices)  # The seconds that its last job took.
+        self._sound: set[int] = set()
+
+    def bound(self) -> None:
+        started, numbers = time.perf_counter(), range(len(self.candidates))
+        requests = [Request(jobs.trace, (number,), _TRACE_SECONDS) for number in numbers]
+        for number, outcome in enumerate(self._dispatch("Tracing", requests)):
+            if isinstance(traced := self._note(number, outcome), Traced):
+                self._traced[number] = traced
+                self._set_bound(number)
+        if hopeful := self._hopeful():
+            best = self.candidates[hopeful[0]]
+            _log.info(
+                "Bounded %d candidates in %.0f s, and %d may fit. The lowest bound is %s, for %s.",
+                *(len(numbers), time.perf_counter() - started, len(hopeful)),
+                *(duration(best.seconds), described(best.choice)),
+            )
+
+    def estimate(self, places: int) -> None:
+        """Each candidate that could still take one of the first `places`."""
+        size = max(_FIRST_WAVE, places)
+        while wave := self._could_place(places)[:size]:
+            requests = [
+                Request(jobs.compile_for_device, (n,), _COMPILE_SECONDS, self._traced[n].program)
+                for n in wave
+            ]
+            for number, outcome in zip(wave, self._dispatch("Estimating", requests), strict=True):
+                self._change(number, tier=2)
+                if isinstance(compiled := self._note(number, outcome), Compiled):
+                    self._compiled[number] = compiled
+                    self._set_estimate(number)
+            size *= _GROWTH
+
+    def measure(self, count: int, *, check: bool) -> None:
+        """The best so many that run. One that fails makes room for the next."""
+        while True:
+            self.estimate(count)
+            best = [n for n in self._hopeful() if n in self._compiled][:count]
+            if (number := next((n for n in best if n not in self._sound), None)) is None:
+                break
+            reference = self._reference(number) if check else number
+            self._check(number if reference in self._sound else reference, reference)
+        timed = {n: found for group in self._groups(best) for n, found in self._time(group)}
+        self._learn([each for each in timed.values() if each.profile])
+        for number, each in timed.items():
+            spread = max(_LEAST_SPREAD, _STANDARD_ERRORS * each.noise)
+            self._change(number, tier=3, measured_seconds=each.seconds, measured_spread=spread)
+
+    def _hopeful(self) -> list[int]:
+        """Those that have not failed and may fit, fastest first."""
+        own = self.candidates
+        numbers = (n for n in self._traced if not own[n].failure and own[n].fits is not False)
+        return sorted(numbers, key=lambda number: own[number].seconds or 0)
+
+    def _could_place(self, places: int) -> list[int]:
+        """A time with unknown parts is itself only a bound, and so rules out nothing."""
+        hopeful = {number: self.candidates[number] for number in self._hopeful()}
+        ends = sorted(c.interval[1] for c in hopeful.values() if c.interval and not c.unknown)
+        limit = ends[places - 1] if len(ends) >= places else math.inf
+        return [n for n, c in hopeful.items() if c.tier == 1 and (c.seconds or 0) <= limit]
+
+    def _reference(self, number: int) -> int:
+        """The first that was listed, of those whose arguments and results have the same shapes."""
+        shapes = self._traced[number].shapes
+        return min(n for n in self._hopeful() if self._traced[n].shapes == shapes)
+
+    def _check(self, number: int, reference: int) -> None:
+        pair = self._traced[number].program, self._traced[reference].program
+        expected = sum(
+            self._effort[n] + (self.candidates[n].seconds or 0) for n in (number, reference)
+        )
+        seconds = _TRACE_SECONDS if reference in self._compiled else _COMPILE_SECONDS
+        arguments = number, None if reference == number else reference
+        request = Request(jobs.check, arguments, seconds + _PATIENCE * expected, pair)
+        if self._note(number, self._dispatch("Checking", [request])[0]):
+            self._sound.add(number)
+        else:
+            self._change(number, tier=3)
+
+    def _groups(self, numbers: list[int]) -> Iterator[list[int]]:
+        """As many at once as half of the memory holds."""
+        group: list[int] = []
+        for number in numbers:
+            held = sum(self.candidates[n].peak_bytes or 0 for n in (*group, number))
+            if group and (
+                len(group) == _MOST_TOGETHER or held > self._where.device.memory_bytes / 2
+            ):
+                yield group
+                group = []
+            group.append(number)
+        yield from [group] * bool(group)
+
+    def _time(self, group: list[int]) -> list[tuple[int, Timed]]:
+        """If they fail together, each is tried alone."""
+        group = sorted(group)
+        seconds = _TRACE_SECONDS + _PATIENCE * sum(self._effort[number] for number in group)
+        key = [self._traced[number].program for number in group]
+        (outcome,) = self._dispatch(
+            "Measuring", [Request(jobs.time_together, (group,), seconds, key)]
+        )
+        if isinstance(outcome.result, Timings):
+            return [*zip(group, outcome.result.each, strict=True)]
+        if len(group) > 1:
+            return [pair for number in group for pair in self._time([number])]
+        self._change(group[0], tier=3, failure=outcome.failure)
+        return []
+
+    def _learn(self, timed: list[Timed]) -> None:
+        if not timed:
+            return
+        with tempfile.TemporaryDirectory(prefix="tpugraphs-") as folder:
+            for place, each in enumerate(timed):
+                for suffix, content in zip((".hlo.pb", TIMES_SUFFIX), each.profile, strict=True):
+                    Path(folder, f"{place}{suffix}").write_bytes(zlib.decompress(content))
+            self._model.update(folder, device=str(self._where))
+        for number in self._traced:
+            self._set_estimate(number) if number in self._compiled else self._set_bound(number)
+
+    def _set_bound(self, number: int) -> None:
+        traced, device = self._traced[number], self._where.device
+        split = traced.demands.seconds(
+            self._where.holding(traced.devices), device_model(self._model, device)
+        )
+        self._change(
+            number,
+            seconds=max(split.values()),
+            split=split,
+            peak_bytes=traced.demands.held,
+            fits=False if traced.demands.held > device.memory_bytes else None,
+            code=traced.code,
+        )
+
+    def _set_estimate(self, number: int) -> None:
+        own = self._compiled[number]
+        module = messages.parse("HloModuleProto", zlib.decompress(own.module))
+        source = Source(module, own.compiled_for, own.devices, own.peak_bytes)
+        try:
+            plan = plan_of(source, self._where)
+            found = estimate_plan(plan, device_model(self._model, self._where.device))
+        except InputError as error:
+            self._change(number, failure=str(error))
+            return
+        self._change(
+            number,
+            seconds=found.seconds,
+            interval=found.interval,
+            peak_bytes=found.peak_bytes,
+            fits=found.fits,
+            split=by_resource(found.split),
+            unknown=len(found.unknown),
+        )
+
+    def _note(self, number: int, outcome: Outcome) -> object:
+        self._effort[number] = outcome.seconds
+        self._change(number, failure=outcome.failure)
+        return outcome.result
+
+    def _change(self, number: int, **fields: Any) -> None:
+        self.candidates[number] = replace(self.candidates[number], **fields)

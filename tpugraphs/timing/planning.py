@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 
 from tpugraphs.data.hlo.details import group_of
 from tpugraphs.data.hlo.kernels import COLLECTIVES, Kernel, Schedule, compiled_schedule
-from tpugraphs.data.hlo.program import Body, Op, read_program
+from tpugraphs.data.hlo.program import Body, Op, Program, read_program
 from tpugraphs.errors import InputError, warn
-from tpugraphs.timing.devices import Slice
+from tpugraphs.timing.devices import Device, Slice
 from tpugraphs.timing.fusion import fused
 from tpugraphs.timing.memory import peak_bytes
 from tpugraphs.timing.scheduling import keep_on_chip, scheduled
-from tpugraphs.timing.simplify import simplified
+from tpugraphs.timing.simplify import regathered, simplified
 from tpugraphs.timing.sources import Source
 
 Route = Literal["compiled", "predicted"]
@@ -50,18 +50,14 @@ def plan_of(source: Source, where: Slice) -> Plan:
         )
     if route == "compiled":
         program = read_program(module)
-        entry, schedule = program.entry, compiled_schedule(program.entry)
+        schedule = compiled_schedule(program.entry)
+        if (peak := source.peak_bytes) is None:
+            peak = peak_bytes(schedule, _arguments(program.entry), program.donated, device)
     else:
         if source.compiled_for:
             _undo_fusions(source, where)
         program = read_program(module, inline=True)
-        entry = simplified(program)
-        schedule = scheduled(fused(entry), device)
-    peak = source.peak_bytes if route == "compiled" else None
-    if peak is None:
-        peak = peak_bytes(schedule, _arguments(entry), program.donated, device)
-    if route == "predicted":
-        keep_on_chip(schedule, device)
+        schedule, peak = _predicted(program, device)
     if source.devices == 1 and where.size > device.devices_per_chip:
         warn(
             f"The program is not sharded, so it runs on one of the {where.size} devices of {where}."
@@ -81,6 +77,19 @@ def slice_for(kernels: Iterable[Kernel], where: Slice) -> Slice:
             f"{where.size:,}. Name a larger slice, or the device without a topology."
         )
     return where.holding(devices)
+
+
+def _predicted(program: Program, device: Device) -> tuple[Schedule, int]:
+    def planned(entry: Body) -> tuple[Schedule, int]:
+        schedule = scheduled(fused(entry), device)
+        return schedule, peak_bytes(schedule, _arguments(entry), program.donated, device)
+
+    schedule, peak = planned(entry := simplified(program))
+    # Weights are kept from the forward pass for the backward, unless memory is short.
+    if peak > device.memory_bytes and (leaner := regathered(entry)):
+        schedule, peak = min((schedule, peak), planned(leaner), key=lambda pair: pair[1])
+    keep_on_chip(schedule, device)
+    return schedule, peak
 
 
 def _arguments(entry: Body) -> list[Op]:

@@ -14,12 +14,41 @@ from tpugraphs.timing.tiling import LANES, SUBLANES, minor_axes
 
 _EFFECTS = {"parameter", "infeed", "outfeed", "send", "send-done", "recv", "recv-done"}
 _NEVER_MERGED = {*_EFFECTS, *CONTROL, "rng", "custom-call", "opt-barrier", "after-all"}
+_RECASTS = ("convert", "reshape", "transpose")
 _FOLDED_ELEMENTS = 1024
 
 
 def simplified(program: Program) -> Body:
     """Its entry, in ops of its own, which later passes may change."""
     return _with_copies(_simplified(program.entry), program.donated)
+
+
+def regathered(entry: Body) -> Body | None:
+    """With an argument gathered anew for each op that reads it. None if none is read twice."""
+    ops: list[Op] = []
+    copies: dict[Op, Op] = {}
+    # The arguments in any type or shape: a device's own parts, and those that are gathered.
+    own = {op for op in entry.ops if op.opcode == "parameter"}
+    gathered: set[Op] = set()
+
+    def read(op: Op) -> Op:
+        if op not in gathered:
+            return copies[op]
+        ops.append(op.reading([read(op.operands[0])]))
+        return ops[-1]
+
+    for op in entry.ops:
+        source = op.operands[0] if len(op.operands) == 1 else None
+        if op.opcode in _RECASTS and source in own:
+            own.add(op)
+        elif op.opcode in (*_RECASTS, "all-gather") and (source in own or source in gathered):
+            gathered.add(op)
+        if op not in gathered:
+            operands = {each: read(each) for each in dict.fromkeys(op.operands)}
+            copies[op] = op.reading([operands[each] for each in op.operands])
+            ops.append(copies[op])
+    root = read(entry.root)
+    return Body(entry.name, ops, root) if len(ops) > len(entry.ops) else None
 
 
 def _simplified(body: Body) -> Body:

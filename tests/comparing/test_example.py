@@ -1,0 +1,22 @@
+import jax
+import pytest
+
+import tpugraphs as tg
+from examples.choose_sharding import SLICES, build, compared
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize("device", SLICES)
+def test_the_first_tier_never_drops_what_the_second_would_have_chosen(device):
+    winner, *others = compared(device).candidates
+    assert (winner.tier, winner.fits) == (2, True)
+    assert not any(each.failure for each in others)
+    dropped = [each for each in others if each.tier == 1]
+    assert dropped
+    for each in dropped:
+        with jax.set_mesh(mesh := tg.simulated_mesh(**each.choice["mesh"])):
+            step, args = build(mesh, remat=each.choice["remat"])
+            found = tg.estimate(step, *args, device=device)
+        assert each.seconds <= found.seconds
+        assert each.peak_bytes <= found.peak_bytes
+        assert not found.fits or found.seconds > winner.seconds

@@ -45,7 +45,7 @@ def slowdowns(build: Any, options: dict[str, list[Any]], model: str) -> dict[str
         function, args = build(**choice)
         compiled = jax.jit(function).lower(*args).compile()
         calls.append(partial(compiled, *jax.device_put(args)))
-        costs.append(compiled.cost_analysis())
+        costs.append(compiled.cost_analysis() or {})
     first, second = timed(calls), timed(calls)
     slowdown = (seconds := np.sqrt(first * second)) / seconds.min() - 1
 

@@ -147,7 +147,7 @@ def _origins(view: Value, ways: int) -> dict[int, int]:
             new: origin
             for dim, origin in origins.items()
             if each.maker
-            for new in [n for n in destinations(each.maker, 0, dim, each) if each.shape[n] > 1][:1]
+            for new in destinations(each.maker, 0, dim, each)
             if each.shape[new] % ways == 0
         }
     return origins

@@ -86,9 +86,9 @@ def destinations(node: Node, place: int, dim: int, output: Value) -> list[int]:
     name, params, shape = node.primitive, node.params, node.inputs[place].shape
     if product := product_of(node):
         return [product.kept[place][dim]] if dim in product.kept[place] else []
-    if name == "reshape":
-        start, end = prod(shape[:dim]), prod(shape[: dim + 1])
-        return [new for new in range(len(output.shape)) if start <= prod(output.shape[:new]) < end]
+    if name == "reshape":  # Only the outermost part of a dimension keeps its split.
+        before, sizes = prod(shape[:dim]), enumerate(output.shape)
+        return [new for new, size in sizes if size > 1 and prod(output.shape[:new]) == before]
     if name == "transpose":
         return [params["permutation"].index(dim)]
     if name == "broadcast_in_dim":

@@ -37,6 +37,8 @@ AT_BOTH_ENDS = tests/cli/test_commands.py tests/cli/test_outside_files.py \
 	tests/data/hlo/test_inlining.py tests/data/hlo/test_programs.py tests/data/hlo/test_text.py \
 	tests/evaluation/test_crossval.py tests/models/test_storage.py tests/test_interface.py \
 	tests/tuning/test_choice.py tests/tuning/test_cycles.py tests/tuning/test_space.py \
+	tests/tuning/test_function.py tests/tuning/test_rewrites.py tests/comparing/test_ranks.py \
+	tests/timing/test_estimate.py tests/timing/test_memory.py tests/timing/test_sharding.py \
 	tests/training/test_devices.py::test_two_processes_give_the_gradients_and_scores_of_one \
 	tests/training/test_resume.py::test_every_format_version_still_resumes \
 	tests/training/test_resume.py::test_a_second_run_in_a_folder_is_refused_until_the_first_has_been_killed

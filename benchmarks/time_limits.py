@@ -27,7 +27,7 @@ from tpugraphs.timing.planning import plan_of
 from tpugraphs.timing.sources import Source, source_of
 
 PROFILE_BYTES, PROGRAMS = 500e6, 150
-LAYERS = 1115  # Of nine kernels each.
+LAYERS = 2002  # Of five kernels, and forty instructions, each.
 
 
 def deep_gradient(widths: list[int]) -> tuple[Callable[..., Any], Any]:

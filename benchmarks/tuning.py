@@ -78,7 +78,9 @@ def program_figures(name: str, estimate: str | None) -> dict[str, Any]:
         default, *again = costs_of(
             runner, configs([[0] * len(counts), *(c["best"] for c in curves)])
         )
-    tuned = tg.tune(function, *args, budget=BUDGET, estimate=estimate, repeats=REPEATS)
+    tuned = tg.tune(
+        function, *args, budget=BUDGET, estimate=estimate, repeats=REPEATS, rewrites=False
+    )
     shipped = tg.CostModel.pretrained("layout-random")
     scores = {
         "analytic": wasted_seconds(space.graph, configs(pool)),

@@ -36,6 +36,9 @@ def without_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():  # Makes them old at once, or the next search meets all.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

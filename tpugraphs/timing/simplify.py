@@ -25,6 +25,8 @@ def simplified(program: Program) -> Body:
 
 def regathered(entry: Body) -> Body | None:
     """With an argument gathered anew for each op that reads it. None if none is read twice."""
+    if all(op.opcode != "all-gather" for op in entry.ops):
+        return None
     ops: list[Op] = []
     copies: dict[Op, Op] = {}
     # The arguments in any type or shape: a device's own parts, and those that are gathered.

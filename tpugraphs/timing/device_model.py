@@ -1,7 +1,7 @@
 """The time model of one device: a roofline, and the corrections that measurements have taught."""
 
 from dataclasses import dataclass, field
-from math import exp
+from math import exp, hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ _LEAST_TRUST = 0.02
 _UNCHECKED = {"tpu": 0.35, "gpu": 0.5, "cpu": 1.0}
 _CHECKED = {"tpu": 0.25, "gpu": 0.4, "cpu": 0.5}
 _REMEMBERED = {"tpu": 0.1, "gpu": 0.15, "cpu": 0.2}
+# A CPU's speed drifts from hour to hour, which programs that were profiled together cannot show.
+_DRIFT = {"tpu": 0.0, "gpu": 0.0, "cpu": 0.15}
 
 
 class Network(NamedTuple):
@@ -83,7 +85,8 @@ class DeviceModel:
 
         spreads = np.full(len(seconds), (_CHECKED if self.programs else _UNCHECKED)[self.platform])
         if self.spread is not None:
-            spreads += (trust if self.network else sureness) * (self.spread - spreads)
+            measured = hypot(self.spread, _DRIFT[self.platform])
+            spreads += (trust if self.network else sureness) * (measured - spreads)
         else:
             spreads += sureness * (_REMEMBERED[self.platform] - spreads)
         shares = seconds * workload.runs * workload.counts

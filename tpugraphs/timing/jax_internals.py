@@ -124,21 +124,20 @@ def simulated_devices(count: int) -> list[Any]:
 def pretending_to_be(kind: str, cores: int) -> Iterator[None]:
     """Pallas asks which TPU is present while it lowers a kernel."""
     import jax
-    from jax.experimental.pallas import tpu
+    from jax._src.pallas.mosaic import tpu_info as home
 
-    home = sys.modules[tpu.get_tpu_info.__module__]
     local = jax.devices()[0].device_kind
     previous = dict(home.registry)
     version = home.chip_version_from_device_kind(kind)
     for present in ("cpu", local):
         home.registry[present] = lambda: home.get_tpu_info_for_chip(version, cores)
-    tpu.get_tpu_info.cache_clear()
+    home.get_tpu_info.cache_clear()
     try:
         yield
     finally:
         home.registry.clear()
         home.registry.update(previous)
-        tpu.get_tpu_info.cache_clear()
+        home.get_tpu_info.cache_clear()
 
 
 def run_compiler(code: Code, platform: str, *, partition_only: bool) -> Any:

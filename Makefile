@@ -7,7 +7,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -33,18 +34,19 @@ PACKAGES = --editable ".[$*]"
 .venv-newest/installed: PACKAGES = --editable .
 
 # The tests that lean on other libraries most, at both ends of the versions that we allow.
-AT_BOTH_ENDS = tests/cli/test_commands.py tests/cli/test_outside_files.py \
-	tests/data/hlo/test_inlining.py tests/data/hlo/test_programs.py tests/data/hlo/test_text.py \
-	tests/evaluation/test_crossval.py tests/models/test_storage.py tests/test_interface.py \
-	tests/tuning/test_choice.py tests/tuning/test_cycles.py tests/tuning/test_space.py \
-	tests/tuning/test_function.py tests/tuning/test_rewrites.py tests/comparing/test_ranks.py \
-	tests/timing/test_estimate.py tests/timing/test_memory.py tests/timing/test_sharding.py \
-	tests/training/test_devices.py::test_two_processes_give_the_gradients_and_scores_of_one \
-	tests/training/test_resume.py::test_every_format_version_still_resumes \
-	tests/training/test_resume.py::test_a_second_run_in_a_folder_is_refused_until_the_first_has_been_killed
+AT_BOTH_ENDS = tests/cli/test_outside_files.py tests/data/hlo/test_text.py \
+	tests/models/test_storage.py tests/test_interface.py tests/timing/test_estimate.py \
+	tests/training/test_resume.py::test_every_format_version_still_resumes
+# On Python 3.11, `make test` has the lowest JAX, so the tests that lean on JAX need only the newest.
+TESTS_lowest = tests/cli/test_commands.py tests/evaluation/test_crossval.py
+TESTS_newest = tests/comparing/test_ranks.py tests/data/hlo/test_inlining.py \
+	tests/data/hlo/test_programs.py tests/timing/test_memory.py tests/timing/test_sharding.py \
+	tests/tuning/test_choice.py tests/tuning/test_cycles.py tests/tuning/test_function.py \
+	tests/tuning/test_rewrites.py tests/tuning/test_space.py \
+	tests/training/test_devices.py::test_two_processes_give_the_gradients_and_scores_of_one
 
 test-lowest test-newest: test-%: .venv-%/installed
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 .venv-$*/bin/python -m pytest -p no:cacheprovider $(AT_BOTH_ENDS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 .venv-$*/bin/python -m pytest -p no:cacheprovider $(AT_BOTH_ENDS) $(TESTS_$*)
 
 test-tfgnn: .venv-tfgnn/installed
 	TF_USE_LEGACY_KERAS=1 .venv-tfgnn/bin/python -m pytest tests/tfgnn/test_exchange.py

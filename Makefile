@@ -77,5 +77,7 @@ PRETRAIN = $(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/npz/layout/xla/default/trai
 pretrained: install
 	$(PRETRAIN) --out tpugraphs/pretrained/layout --recipe pretrained
 	$(PRETRAIN) --out tpugraphs/pretrained/layout-random --recipe pretrained-random
+	$(BIN)/tpugraphs train "$(TPUGRAPHS_DATA)/pb/op_tuning_data.pb" --overwrite \
+		--out tpugraphs/pretrained/tile --recipe pretrained-tile
 	rm -r tpugraphs/pretrained/*/run.json tpugraphs/pretrained/*/metrics.jsonl tpugraphs/pretrained/*/tensorboard
 	$(BIN)/python -m benchmarks.pretrain_time

@@ -36,9 +36,6 @@ ABLATIONS: dict[str, tuple[dict[str, Any], int]] = {
     "no physics": ({"physics": False}, 2),
     "no search signs": ({"search_signs": False}, 2),
     "neither": ({"physics": False, "search_signs": False}, 1),
-    "with attention": ({"attention": True}, 2),
-    "as shipped: layout": ({"recipe": "pretrained"}, 2),
-    "as shipped: layout-random": ({"recipe": "pretrained-random"}, 1),
 }
 CONTEXTS = ["own", "random", "eight"]
 _SETS_OF_EIGHT = 60

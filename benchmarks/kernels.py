@@ -1,9 +1,9 @@
-"""The tile recipe on real kernels, each left out of training in turn.
+"""The recipe of the shipped tile model on real kernels, each left out of training in turn.
 
     python -m benchmarks.kernels DATA/pb/op_tuning_data.pb
 
-Kernels with at least 10 runs are judged, and all the others are trained on. Exits with 1 if the
-top-5 slowdown is above half of a random order's.
+Kernels with at least 10 runs are judged, and all the others are trained on. Exits with 1 unless
+the top-5 slowdown is below that of the compiler's default.
 """
 
 import argparse
@@ -37,19 +37,14 @@ def left_out(kernels: list[tg.Record], kernel: tg.Record, recipe: str) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
-    parser.add_argument("--recipe", default="tile")
+    parser.add_argument("--recipe", default="pretrained-tile")
     arguments = parser.parse_args()
     kernels = list(tg.load_all(arguments.file))
     judged = [kernel for kernel in kernels if len(kernel.configs) >= 10]
     table = pd.DataFrame({k.id: left_out(kernels, k, arguments.recipe) for k in judged}).T
     table.loc["mean"] = means = table.mean()
     print(table.round(3).to_string())
-    require(
-        {
-            "half of a random order's slowdown": means["top-5"] <= means["random top-5"] / 2,
-            "ahead of the untrained model": means["top-5"] < means["untrained top-5"],
-        }
-    )
+    require({"ahead of the compiler's default": means["top-5"] < means["default"]})
 
 
 if __name__ == "__main__":

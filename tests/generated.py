@@ -91,7 +91,7 @@ def save(path, arrays):
 def random_model(kind="layout", *, recipe=None, segmentation=None, **settings):
     """Every weight is disturbed, so that no bias or scale hides a fault by being 0 or 1."""
     chunker = {f.name: settings.pop(f.name) for f in fields(Chunker) if f.name in settings}
-    usual = {"width": 16, "layers": 2, "attention": True, "extras": []}
+    usual = {"width": 16, "layers": 2, "attention": True, "extras": [], "terms": False}
     recipe = recipe or read_recipe(kind, usual | settings, kind)
     description = ModelSpec(
         kind=recipe.kind,

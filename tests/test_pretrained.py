@@ -91,9 +91,9 @@ def test_the_shipped_models_keep_what_their_starting_terms_know_of_a_random_sear
     assert tg.evaluate(tg.CostModel.pretrained(name), record).kendall_tau[0] > 0.65
 
 
-def test_there_is_no_pretrained_tile_model():
-    with pytest.raises(tg.InputError, match="tpugraphs train"):
-        tg.CostModel.pretrained("tile")
+def test_an_unknown_name_is_told_the_known_ones():
+    with pytest.raises(tg.InputError, match="only: layout, layout-random, tile"):
+        tg.CostModel.pretrained("tiles")
 
 
 def test_a_few_measurements_adapt_a_model_to_a_new_rule():

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tpugraphs.comparing.compare import compare as compare
     from tpugraphs.comparing.comparison import Candidate as Candidate, Comparison as Comparison
     from tpugraphs.data.configs import Configs as Configs
+    from tpugraphs.data.export import export_config as export_config
     from tpugraphs.data.graph import Graph as Graph
     from tpugraphs.data.loading import load as load, load_all as load_all
     from tpugraphs.data.profiles.loading import load_profiles as load_profiles
@@ -61,6 +62,7 @@ _NAMES = {
     "comparing.compare": "compare",
     "comparing.comparison": "Candidate Comparison",
     "data.configs": "Configs",
+    "data.export": "export_config",
     "data.graph": "Graph",
     "data.loading": "load load_all",
     "data.profiles.loading": "load_profiles",

@@ -34,6 +34,7 @@ __all__ = [
     "MessagePassing",
     "Standardiser",
     "aggregate",
+    "for_each_state",
     "gather",
     "mean_over_nodes",
     "sum_into",
@@ -48,6 +49,13 @@ _LARGEST_LOGIT = 20.0
 def gather(rows: Array, indices: ArrayLike) -> Array:
     """`rows[indices]`. Padding's out-of-range indices read the last row."""
     return jnp.take(rows, indices, axis=0, mode="clip")
+
+
+def for_each_state(by_node: Array, states: States) -> Array:
+    """Takes `[nodes, width]` to `[states, width]`."""
+    if states.grid is None:
+        return gather(by_node, states.nodes)
+    return jnp.repeat(by_node, states.grid.shape[1], axis=0)
 
 
 def sum_into(rows: Array, sorted_indices: ArrayLike, size: int) -> Array:
@@ -65,6 +73,10 @@ def aggregate(rows: Array, messages: Messages) -> Array:
     Returns:
         `[states, width]`.
     """
+    if messages.by_node is not None:
+        halves = rows.reshape(len(messages.by_node.parents), -1, 2, rows.shape[1] // 2)
+        by_node = halves.swapaxes(1, 2).reshape(len(halves), -1)
+        return aggregate(by_node, messages.by_node).reshape(len(rows), -1)
     halves = rows.reshape(2 * len(rows), -1)
     sent = gather(halves, messages.senders) * messages.weights[:, None]
     received = sum_into(sent, messages.receivers, len(messages.parents))
@@ -78,6 +90,10 @@ def mean_over_nodes(rows: Array, batch: Batch) -> Array:
 
     It sees the whole graph, so it is only for dense batches.
     """
+    if (grid := batch.layers[0].grid) is not None:
+        shares = grid / jnp.maximum(grid.sum(axis=0), 1)
+        means = (rows.reshape(*grid.shape, -1) * shares[..., None]).sum(axis=0)
+        return jnp.tile(means, (len(grid), 1))
     configs, is_real = batch.options.configs, (batch.layers[0].shares > 0)[:, None]
     totals = jax.ops.segment_sum(jnp.hstack([rows * is_real, is_real]), configs, len(rows))
     return gather(totals[:, :-1] / jnp.maximum(totals[:, -1:], 1), configs)
@@ -109,6 +125,9 @@ class Context:
         """
         if len(self.means) < len(self._known):
             self.means.append(self._known[len(self.means)])
+        elif states.grid is not None:
+            weighted = rows * states.shares[:, None]
+            self.means.append(weighted.reshape(*states.grid.shape, -1).sum(axis=1))
         else:
             self.means.append(sum_into(rows * states.shares[:, None], states.nodes, self._nodes))
         return self.means[-1]
@@ -178,7 +197,7 @@ class Embedding(nnx.Module):
             jnp.asarray(options.signs)[:, :2],
         ]
         by_node = self.node(jnp.hstack(node_inputs))
-        return gather(by_node, batch.layers[0].nodes) + self.option(jnp.hstack(option_inputs))
+        return for_each_state(by_node, batch.layers[0]) + self.option(jnp.hstack(option_inputs))
 
     def _layouts(self, tokens: Array) -> Array:
         return self.slots(tokens).reshape(len(tokens), tokens.shape[1] * _SLOT_WIDTH)
@@ -233,4 +252,5 @@ class CrossConfigAttention(nnx.Module):
         exponentials = jnp.exp(jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))
         means = context.mean_over_configs(exponentials, states)
         inverse = 1 / jnp.where(means > 0, means, 1)  # Only a padding node has no states.
-        return rows * jnp.minimum(exponentials * gather(inverse, states.nodes), self.largest_weight)
+        weights = exponentials * for_each_state(inverse, states)
+        return rows * jnp.minimum(weights, self.largest_weight)

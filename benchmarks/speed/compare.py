@@ -24,8 +24,8 @@ import pandas as pd
 import tpugraphs as tg
 from benchmarks.commands import require
 from benchmarks.resuming import kept, work_folder
+from benchmarks.speed.ours import WIDE
 from benchmarks.speed.worker import Ask, started
-from tpugraphs.metrics import kendall_tau
 
 CASES = {
     "resnet50": "layout/xla/default/train/resnet50*",
@@ -35,7 +35,6 @@ CASES = {
     "tile": "tile/xla/test/0a8a2b*",
 }
 TURNS, CALLS_PER_TURN, CHUNK = 2, 7, 128
-TAU, PEER_STEPS = 0.3, (4, 8, 16, 32, 64, 96)
 
 
 def peer(settings: Mapping[str, str]) -> AbstractContextManager[Ask]:
@@ -77,51 +76,47 @@ def best_settings(path: Path) -> dict[str, str]:
 
 
 def scoring(path: Path, settings: Mapping[str, str]) -> dict[str, Any]:
-    """Our tgraph recipe, the slowest side, scores one chunk, and that time is scaled."""
     rows, is_layout = sampled(path), "layout" in path.parts
     common = {"path": str(path), "attention": "default" in path.parts}
     with ExitStack() as stack:
         jobs = {"peer": partial(stack.enter_context(peer(settings)), "score", **common)}
-        for side in ["tgraph"] * is_layout + ["dense", "default"]:
+        for side in ["tgraph", "wide"] * is_layout + ["dense", "default"]:
             jobs[side] = partial(stack.enter_context(ours()), "score", side=side, **common)
-        given = {side: rows[:CHUNK] if side == "tgraph" else rows for side in jobs}
         results: dict[str, list[dict[str, Any]]] = {side: [] for side in jobs}
         for side, job in jobs.items():
-            job(rows=rows[:CHUNK] if side == "peer" else given[side])
+            job(rows=rows[:CHUNK] if side in ("peer", "tgraph") else rows)
         for _ in range(TURNS):
             for side, job in jobs.items():
-                calls = CALLS_PER_TURN if side == "default" else 1
-                results[side] += [job(rows=given[side]) for _ in range(calls)]
+                calls = CALLS_PER_TURN if side in ("default", "wide") else 1
+                results[side] += [job(rows=rows) for _ in range(calls)]
         whole = [*range(len(tg.load(path).configs))]
         whole_seconds = statistics.median(jobs["default"](rows=whole)["seconds"] for _ in range(5))
     figures = {"configs in the file": len(whole), "whole file, s": whole_seconds}
     for side, own in results.items():
-        seconds = statistics.median(result["seconds"] for result in own)
         figures |= {
-            f"{side}, s": seconds * len(rows) / len(given[side]),
+            f"{side}, s": statistics.median(result["seconds"] for result in own),
             f"{side}, GiB": own[-1]["gibibytes"],
+            f"{side}, weights": own[-1]["parameters"],
         }
     return figures | {
-        "ratio": figures["peer, s"] / figures["default, s"],
-        "peer's parameters": results["peer"][0]["parameters"],
-        "our parameters": results["default"][0]["parameters"],
+        f"peer / {side}": figures["peer, s"] / figures[f"{side}, s"] for side in [*results][1:]
     }
 
 
-def training(programs: list[str], left_out: Path, settings: Mapping[str, str]) -> dict[str, Any]:
+def training(programs: list[str], settings: Mapping[str, str]) -> dict[str, Any]:
     """Each run is a new process. Its time includes reading the files and building the inputs."""
-    common = {"paths": programs, "left_out": str(left_out), "rows": [0, 1]}
     runs = {}
     for name, overrides in {
         "default": {},
         "default, lists of 64": {"training.configs_per_graph": 64},
+        "wide, lists of 64": {"training.configs_per_graph": 64, **WIDE},
     }.items():
         for _ in range(2):  # The first fills the caches on disk.
             with ours() as ask:
-                runs[name] = ask("train", overrides=overrides, **common)
+                runs[name] = ask("train", paths=programs, overrides=overrides)
         if "peer" not in runs:
             with peer(settings) as ask:
-                runs["peer"] = ask("train", steps=3 * len(programs), checks=[], **common)
+                runs["peer"] = ask("train", paths=programs, steps=3 * len(programs))
     return {
         name: {
             "pairs/s": run["pairs"] / run["seconds"],
@@ -129,24 +124,6 @@ def training(programs: list[str], left_out: Path, settings: Mapping[str, str]) -
             "GiB": run["gibibytes"],
         }
         for name, run in runs.items()
-    }
-
-
-def time_to_tau(programs: list[str], left_out: Path, settings: Mapping[str, str]) -> dict[str, Any]:
-    rows, runtimes = sampled(left_out), np.asarray(tg.load(left_out).runtimes)
-    others = [path for path in programs if path != str(left_out)]
-    common = {"paths": others, "left_out": str(left_out), "rows": rows}
-    with peer(settings) as ask:
-        checks = ask("train", steps=PEER_STEPS[-1], checks=PEER_STEPS, **common)["checks"]
-    points = [("peer", *check) for check in checks]
-    for steps in (300, 4, 32, 300):  # The first fills the caches on disk.
-        with ours() as ask:
-            run = ask("train", overrides={"steps": steps}, **common)
-        points.append(("default", steps, run["seconds"], run["scores"]))
-    points.append(("default", 0, 0.0, run["untrained"]))
-    return {
-        f"{side}, {steps} steps": {"seconds": seconds, "tau": kendall_tau(scores, runtimes[rows])}
-        for side, steps, seconds, scores in points
     }
 
 
@@ -169,24 +146,24 @@ def main() -> None:
         }
     )
     print(f"\nScoring 1,000 configs, warm\n{scored.round(4).to_string()}", flush=True)
-    job = sorted(map(str, resnet.parent.glob("*.npz"))), resnet, settings
+    job = sorted(map(str, resnet.parent.glob("*.npz"))), settings
     trained = kept(work / "training.json", partial(training, *job))
     print(
         f"\nTraining on the five programs\n{pd.DataFrame(trained).T.round(2).to_string()}",
         flush=True,
     )
-    curve = pd.DataFrame(kept(work / "tau.json", partial(time_to_tau, *job))).T
-    print(
-        f"\nWith resnet50 left out\n{curve.assign(reached=curve.tau >= TAU).round(2).to_string()}"
-    )
 
-    ratios, default, theirs = scored.loc["ratio"], trained["default"], trained["peer"]
+    least = scored[["resnet50", "efficientnet_b7", "nlp"]].min(axis=1)
+    rates = {name: run["pairs/s"] / trained["peer"]["pairs/s"] for name, run in trained.items()}
     require(
         {
-            "scoring 100 times as fast": bool(ratios[["resnet50", "efficientnet_b7"]].min() >= 100),
-            "scoring the NLP file 20 times as fast": bool(ratios["nlp"] >= 20),
-            "training 100 times as fast": default["pairs/s"] >= 100 * theirs["pairs/s"],
-            "in under half the memory": default["GiB"] < theirs["GiB"] / 2,
+            "the default scores 400 times as fast": least["peer / default"] >= 400,
+            "and trains 100 times as fast": rates["default"] >= 100,
+            "in under half the memory": trained["default"]["GiB"] < trained["peer"]["GiB"] / 2,
+            "tgraph scores as fast": least["peer / tgraph"] >= 1,
+            "the wide network has as many weights": least["wide, weights"] >= 215_000,
+            "scores 30 times as fast": least["peer / wide"] >= 30,
+            "and trains 20 times as fast": rates["wide, lists of 64"] >= 20,
         }
     )
 

@@ -13,6 +13,8 @@ from tpugraphs.models.model import with_chunker
 from tpugraphs.sharing.states import Chunker, dense_states
 from tpugraphs.training.step import Trainer
 
+WIDE = {"width": 144, "attention": True}  # As many weights as the peer has.
+
 _load = cache(tg.load)
 
 
@@ -24,6 +26,8 @@ def _model(path: str, side: str, attention: bool) -> tg.CostModel:
     quick = {"steps": 1, "graphs_per_step": 1, "training.configs_per_graph": 4}
     if side == "tgraph":
         return tg.train(made_up, "tgraph", overrides=quick | {"attention": attention})
+    if side == "wide":
+        return tg.train(made_up, overrides=quick | WIDE)
     model = (
         tg.train(made_up, overrides=quick) if record.kind == "tile" else tg.CostModel.pretrained()
     )
@@ -41,9 +45,7 @@ def score(path: str, rows: list[int], attention: bool, side: str) -> dict[str, A
     return {"seconds": seconds, "parameters": sum(sizes)}
 
 
-def train(
-    paths: list[str], overrides: dict[str, Any], left_out: str, rows: list[int]
-) -> dict[str, Any]:
+def train(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
     """Counts the pairs that were really ranked, since a list may be shortened to fit in memory."""
     pairs, step = [], Trainer.step
 
@@ -53,18 +55,11 @@ def train(
 
     Trainer.step = counting  # type: ignore[method-assign, assignment]
     started = time.perf_counter()
-    model = tg.train(paths, overrides=overrides)
-    seconds, record = time.perf_counter() - started, _load(left_out)
+    tg.train(paths, overrides=overrides)
+    seconds = time.perf_counter() - started
     Trainer.step = step  # type: ignore[method-assign]
-    scores = model.predict(record.graph, record.configs[rows])
-    untrained = model.untrained().predict(record.graph, record.configs[rows])
     # The last step only checks that the final loss is finite.
-    return {
-        "seconds": seconds,
-        "pairs": sum(pairs[:-1]),
-        "scores": scores.tolist(),
-        "untrained": untrained.tolist(),
-    }
+    return {"seconds": seconds, "pairs": sum(pairs[:-1])}
 
 
 if __name__ == "__main__":

@@ -127,12 +127,9 @@ def score(path: str, rows: list[int], attention: bool) -> dict[str, Any]:
     return {"seconds": seconds, "parameters": sum(p.numel() for p in model.parameters())}
 
 
-def train(
-    paths: list[str], steps: int, checks: list[int], left_out: str, rows: list[int]
-) -> dict[str, Any]:
-    """After each step in `checks`, these rows of `left_out` are scored, with the clock stopped."""
+def train(paths: list[str], steps: int) -> dict[str, Any]:
     torch.manual_seed(0)
-    started, checked = time.perf_counter(), []
+    started = time.perf_counter()
     programs, model = [prepared(path) for path in paths], Winner(attention=True, tile=False)
     distinct = [
         torch.tensor([*{c.numpy().tobytes(): i for i, c in enumerate(p.configs)}.values()])
@@ -153,12 +150,7 @@ def train(
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
         schedule.step()
-        if step + 1 in checks:
-            seconds = time.perf_counter() - started
-            found = predict(model, prepared(left_out), rows, LIST)
-            checked.append((step + 1, seconds, found.tolist()))
-            started = time.perf_counter() - seconds
-    return {"seconds": time.perf_counter() - started, "pairs": steps * LIST, "checks": checked}
+    return {"seconds": time.perf_counter() - started, "pairs": steps * LIST}
 
 
 if __name__ == "__main__":

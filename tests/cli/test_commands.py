@@ -45,7 +45,17 @@ def test_rank_gives_indices_into_the_file(run):
     assert everything[0]["order"] == np.argsort(everything[0]["scores"], kind="stable").tolist()
     assert top[0] == everything[0] | {"order": everything[0]["order"][:3]}
     lines = run("rank labelled/p0.npz --model model --top 3").out.splitlines()
-    assert [int(line.split()[1]) for line in lines[3:]] == top[0]["order"]
+    assert [int(line.split()[1]) for line in lines[3:6]] == top[0]["order"]
+
+
+def test_rank_tells_of_the_default_and_of_spreads(run):
+    (ranked,) = run("rank tile.npz --spread --json")
+    record = tg.load("tile.npz")
+    spreads = tg.CostModel.pretrained("tile").spread(record.graph, record.configs)
+    assert (ranked["model"], ranked["default"], ranked["spreads"]) == ("tile", 0, spreads.tolist())
+    shown = run("rank tile.npz --spread").out
+    assert f"{spreads[ranked['order'][0]]:.4f}" in shown
+    assert "default is config 0" in shown
 
 
 def test_evaluate_gives_null_for_constant_runtimes(run, tmp_path, layout_model):
@@ -138,7 +148,6 @@ def test_a_bad_file_exits_2(run, tmp_path, command, path, cause):
     ("line", "message"),
     [
         ("rank tile.npz --model model", "tile.npz: this is a tile graph, but the model ranks"),
-        ("rank tile.npz", "`tpugraphs train PATH --out DIR` makes one from labelled tile records"),
         ("evaluate tile.npz --model model", "tile.npz: this is a tile graph"),
         ("train tile.npz --recipe layout --out new", "tile.npz: is a tile record"),
         ("train blank --out new", "blank: no labelled graph to train on"),

@@ -21,7 +21,7 @@ def test_the_samples_test_files_give_a_submission_that_is_accepted(
     followed = ["--overwrite", "--sample", sample / "kaggle/sample_submission.csv", sample]
     assert "888 of the sample's rows" in run("submit --out", out, *followed, status=2).err
     filled = run("submit --json --fill-missing --out", out, *followed)["filled"]
-    assert (len(filled), run("score --json", out)["rows"]) == (891, 894)
+    assert (len(filled), run("score --json", out)["rows"]) == (888, 894)
 
 
 def test_the_total_is_the_mean_of_the_collections(run, layout_model, tmp_path):

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import tpugraphs as tg
@@ -23,7 +24,9 @@ def test_the_parts_add_up_to_the_difference_in_score(settings, tile_model):
     for config, against in [(scores.argmin(), scores.argmax()), (7, 3)]:
         table = tg.explain(model, record.graph, record.configs, config, against)
         expected = scores[config] - scores[against]
-        assert table.difference.sum() == pytest.approx(expected, abs=1e-3 * scores.std())
+        # tgraph's scores lie close together near 1, where float32 is that coarse.
+        tolerance = max(1e-3 * scores.std(), np.finfo(np.float32).eps)
+        assert table.difference.sum() == pytest.approx(expected, abs=tolerance)
         assert table.difference.abs().is_monotonic_decreasing
         assert table.node.is_unique
     assert tg.explain(model, record.graph, record.configs, 3, 3).empty

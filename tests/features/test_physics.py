@@ -7,7 +7,8 @@ import pytest
 
 import tpugraphs as tg
 from tpugraphs.data.schema import EXTRAS
-from tpugraphs.features.analytic import find_chains, wasted_seconds
+from tpugraphs.features.analytic import wasted_seconds
+from tpugraphs.features.pairs import find_chains
 from tpugraphs.features.physics import layout_physics, place
 from tpugraphs.features.tensors import Role, find_tensors
 
@@ -88,7 +89,7 @@ def test_a_copy_is_counted_across_a_chain_unless_the_layouts_agree(order):
         return jax.lax.dot_general(between, c, ((2, 0), ((), ())))
 
     graph = tg.load(lowered(function, (128, 128, 128), (128, 128), (128, 128))).graph
-    assert find_chains(graph, find_tensors(graph, EXTRAS)).pairs.tolist() == [[0, 4]]
+    assert find_chains(graph, find_tensors(graph, EXTRAS)).ends.tolist() == [[0, 4]]
     options = [
         layouts(*([(axis,), (), ()] for axis in range(3))),
         layouts(*([(), (axis,), ()] for axis in range(3))),

@@ -9,6 +9,7 @@ from tests import generated
 from tests.generated import assert_same_scores, random_model
 from tests.models.reference import Dense, gelu
 from tests.stepping import Bench
+from tpugraphs.data.configs import fixed_sample, merge_repeats
 from tpugraphs.training.recipe import read_recipe
 
 NAMES = ["tgraph", "paper-layout", "paper-tile", "paper-tile-late"]
@@ -97,6 +98,19 @@ def test_each_network_matches_its_description_however_it_is_chunked(name):
     model, rows = random_model(recipe=recipe, max_rows=700), np.unique(record.configs, axis=0)
     expected = ORACLES[name](Dense(model, record.graph, rows), rows)[:, 0]
     assert_same_scores(model.predict(record.graph, rows), expected - expected.mean())
+
+
+@pytest.mark.parametrize("network", ["tgraph", "tpugraphs"])
+def test_attention_to_a_sample_depends_on_no_order_and_holds_for_a_scorer(network):
+    record, shuffled = generated.layout_record(0), np.random.default_rng(0).permutation(60)
+    graph, configs = record.graph, record.configs
+    settings = {"network": network, "search_signs": False, "max_rows": 700}
+    model, exact = random_model(**settings, attended=8), random_model(**settings)
+    scores = model.predict(graph, configs)
+    assert_same_scores(model.predict(graph, np.asarray(configs)[shuffled]), scores[shuffled])
+    assert_same_scores(model.scorer(graph, configs)(configs), scores)
+    in_sample = exact.scorer(graph, fixed_sample(merge_repeats(configs)[0], 8))(configs)
+    assert_same_scores(in_sample - in_sample[0], scores - scores[0])
 
 
 def test_the_winner_has_its_published_number_of_parameters():

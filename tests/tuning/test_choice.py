@@ -92,6 +92,16 @@ def test_a_bad_file_is_named(saved, change, cause):
         tg.load_tuned(saved, block, X, W)
 
 
+def test_any_config_can_be_saved_without_tuning(tmp_path):
+    space = tg.LayoutSpace(block, X, W)
+    config = space.sample(4)[3]
+    space.save(config, tmp_path / "choice.json")
+    loaded = tg.load_tuned(tmp_path / "choice.json", block, X, W)
+    assert layouts(loaded) == layouts(space.apply(config)) != []
+    with pytest.raises(tg.InputError, match="already exists"):
+        space.save(config, tmp_path / "choice.json")
+
+
 def test_a_choice_is_replaced_only_when_asked_and_an_estimate_says_so(saved):
     with pytest.raises(tg.InputError, match="already exists"):
         tuned().save(saved)

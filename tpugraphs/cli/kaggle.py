@@ -21,7 +21,7 @@ def submit(
             "--model",
             metavar="[COLLECTION=]DIR|NAME",
             help="Such as layout:nlp=runs/nlp. Without a collection, for all of the model's kind. "
-            "Layout collections fall back on the pretrained models.",
+            "Other collections get the pretrained models.",
         ),
     ] = None,
     network: options.Network = None,
@@ -33,7 +33,7 @@ def submit(
     split: options.Split = None,
     fill_missing: Annotated[
         bool,
-        Option("--fill-missing", help="Make up an order for a row without a file or a model."),
+        Option("--fill-missing", help="Keep the sample's order for a row without a file."),
     ] = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,

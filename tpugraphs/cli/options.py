@@ -42,7 +42,7 @@ Model = Annotated[
         "--model",
         metavar="DIR|NAME",
         help="A folder that train wrote, or file.py:name for any predictor. By default, the "
-        "pretrained model that suits each record: layout, or layout-random.",
+        "pretrained model that suits each record: layout, layout-random or tile.",
     ),
 ]
 Device = Annotated[

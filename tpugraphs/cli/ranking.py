@@ -41,39 +41,63 @@ def rank(
             help=f"How many configs to list. By default {_ROWS_SHOWN}, or all with --json.",
         ),
     ] = None,
+    spread: Annotated[bool, Option("--spread", help="Also give how unsure each score is.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """List each record's configs, fastest first, by their index in its file."""
     from tpugraphs.data.loading import each_record, of_kind
-    from tpugraphs.models.predictor import checked_scores
 
     records = options.records(paths, collection, split)
     choose = options.ModelChoice(model, network, features)
     records = of_kind(records, choose.kind)
-    scored = []
-    for record, _ in tracked(
-        each_record(records, skip_bad=skip_bad), "Ranking", total=len(records)
-    ):
-        used, predictor = choose(record)
-        with concerning(record.path):
-            scores = checked_scores(predictor, record.graph, record.configs)
-        if len(scores) == 0:
-            warn(f"{record.path} holds a graph but no configs, so there is nothing to rank.")
-        scored.append((record.id, scores.argsort(kind="stable")[:top], scores, used))
-
+    walk = tracked(each_record(records, skip_bad=skip_bad), "Ranking", total=len(records))
+    rankings = [_ranking(record, *choose(record), top, spread) for record, _ in walk]
     if as_json:
-        keys = ("id", "order", "scores", "model")
-        rows = ((name, order.tolist(), x.tolist(), used) for name, order, x, used in scored)
-        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+        print_json(rankings)
         return
-    for number, (name, order, scores, used) in enumerate(scored):
-        shown = order[: top or _ROWS_SHOWN]
-        title = f"{name}: {len(shown)} of {len(scores):,} configs, by the model {used}"
-        print("\n" * (number > 0) + printable(title))
-        print_table(
-            ["rank", "config", "score"],
-            ([str(place), str(i), f"{scores[i]:.4f}"] for place, i in enumerate(shown, start=1)),
-        )
+    for number, ranking in enumerate(rankings):
+        print(end="\n" * (number > 0))
+        _print_ranking(ranking, top or _ROWS_SHOWN)
+
+
+def _ranking(
+    record: "tg.Record", used: str, predictor: "tg.Predictor", top: int | None, spread: bool
+) -> dict[str, Any]:
+    from tpugraphs.models.predictor import checked_scores
+
+    with concerning(record.path):
+        scores = checked_scores(predictor, record.graph, record.configs)
+    if len(scores) == 0:
+        warn(f"{record.path} holds a graph but no configs, so there is nothing to rank.")
+    ranking = {
+        "id": record.id,
+        "order": scores.argsort(kind="stable")[:top].tolist(),
+        "scores": scores.tolist(),
+        "model": used,
+        "default": record.default_config,
+    }
+    if spread:
+        if not isinstance(predictor, tg.CostModel):
+            raise InputError(f"{used} has no spread. Give a folder that train wrote.")
+        ranking["spreads"] = predictor.spread(record.graph, record.configs).tolist()
+    return ranking
+
+
+def _print_ranking(ranking: dict[str, Any], rows: int) -> None:
+    scores, shown, default = ranking["scores"], ranking["order"][:rows], ranking["default"]
+    title = f"{len(shown)} of {len(scores):,} configs, by the model {ranking['model']}"
+    print(printable(f"{ranking['id']}: {title}"))
+    columns = {key[:-1]: ranking[key] for key in ("scores", "spreads") if key in ranking}
+    print_table(
+        ["rank", "config", *columns],
+        (
+            [str(place), str(config), *(f"{values[config]:.4f}" for values in columns.values())]
+            for place, config in enumerate(shown, start=1)
+        ),
+    )
+    if default is not None:
+        ahead = sum(score < scores[default] for score in scores)
+        print(f"The compiler's default is config {default}, and {ahead:,} score lower.")
 
 
 def evaluate(
@@ -140,7 +164,7 @@ def evaluate(
     named = {f"mean of {name}": mean for name, mean in result["collections"].items()}
     named = (named if table.collection.nunique(dropna=False) > 1 else {}) | {"mean": result["mean"]}
     means = [[name, "", *metric_cells(mean)] for name, mean in named.items()]
-    if choose.kind == "tile":
+    if choose.kind == "tile" or (not model and {*used} == {"tile"}):
         programs = table.groupby("program")[metrics].mean()
         result["programs"] = [report.as_json(row) for _, row in programs.reset_index().iterrows()]
         result["program_mean"] = report.as_json(programs.mean())

@@ -27,7 +27,7 @@ from tpugraphs.data.schema import ELEMENT_BITS, EXTRAS, NAMES, ReadOnlyArrays
 from tpugraphs.files import cache_folder, write_atomically
 
 # Raise this whenever an entry's layout changes, or what a source is read as.
-VERSION = 2
+VERSION = 3
 
 _FOOTER = struct.Struct("<QI")
 _GRAPH = ("node_feat", "node_opcode", "edge_index", "node_config_ids", "node_splits")
@@ -117,16 +117,16 @@ def _stamp(source: Path) -> list[int]:
 
 
 def _arrays(record: Record) -> dict[str, AnyArray]:
-    table = option_table(record.configs)
     arrays = {
         **{name: getattr(record.graph, name) for name in _GRAPH},
         **{name: getattr(record, name) for name in _TIMES},
         **record.graph.extras,
-        "options": table.rows,
-        "option_starts": table.starts,
-        "choices": record.configs.choices,
-        "first_occurrences": first_occurrences(record.configs),
     }
+    for name, configs in [("configs", record.configs), ("failed", record.failed)]:
+        if configs is not None:
+            table = option_table(configs)
+            parts = table.rows, table.starts, configs.choices, first_occurrences(configs)
+            arrays |= {f"{name} {place}": part for place, part in enumerate(parts)}
     return {name: array for name, array in arrays.items() if array is not None}
 
 
@@ -135,11 +135,16 @@ def _record(name: str, arrays: dict[str, Any], measured_by: str | None) -> Recor
         {key: array for key, array in arrays.items() if key in (*EXTRAS, NAMES, ELEMENT_BITS)}
     )
     fields: dict[str, Any] = {key: arrays.get(key) for key in _GRAPH}
-    table = OptionTable(arrays["options"], arrays["option_starts"])
+
+    def configs(name: str) -> Configs:
+        rows, starts, choices, firsts = (arrays[f"{name} {place}"] for place in range(4))
+        return Configs(OptionTable(rows, starts), choices, firsts)
+
     return Record(
         name,
         Graph(**fields, extras=extras),
-        Configs(table, arrays["choices"], arrays["first_occurrences"]),
+        configs("configs"),
         **{key: arrays.get(key) for key in _TIMES},
         measured_by=measured_by,
+        failed=configs("failed") if "failed 0" in arrays else None,
     )

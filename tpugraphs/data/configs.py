@@ -122,6 +122,17 @@ def configs_for(graph: Graph, configs: ConfigsLike, name: str = "configs") -> Co
     return configs
 
 
+def one_config(graph: Graph, config: ConfigsLike) -> Configs:
+    """As `configs_for`. An array may leave out the axis of configs."""
+    rows = config if isinstance(config, Configs) else np.asarray(config)
+    if isinstance(rows, np.ndarray) and rows.ndim == (1 if graph.kind == "tile" else 2):
+        rows = rows[None]
+    configs = configs_for(graph, rows, "config")
+    if len(configs) != 1:
+        raise InputError(f"expected one config, such as configs[0], not {len(configs)}.")
+    return configs
+
+
 def option_table(configs: Configs) -> OptionTable:
     """The flat form of `configs.options`, for use inside the package."""
     return configs._table
@@ -141,6 +152,15 @@ def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     if len(distinct) < len(choices):
         choices = choices[distinct]
     return with_table(configs._table, choices), inverse
+
+
+def fixed_sample(configs: Configs, count: int) -> Configs:
+    """As if at random, but the same whatever the order of the configs and of their options."""
+    table = configs._table
+    factors = np.random.default_rng(0).integers(2**63, size=(len(table.counts), TILE_FEATURES))
+    by_option = (table.rows.astype(np.int64) * factors[table.columns, : table.rows.shape[1]]).sum(1)
+    keys = by_option[configs.choices + table.starts[:-1]].sum(axis=1)  # Overflow mixes the bits.
+    return configs[np.argsort(keys, kind="stable")[:count]]
 
 
 def _canonical(configs: Configs) -> AnyArray:

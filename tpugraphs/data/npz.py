@@ -54,6 +54,8 @@ _SHAPES: dict[str, Shape | None] = {
     "config_runtime": ("configs",),
     "config_runtime_normalizers": ("configs",),
     "config_runtime_noise": ("configs",),
+    "failed_node_config_feat": ("failed configs", "configurable nodes", LAYOUT_SLOTS),
+    "failed_config_feat": ("failed configs", TILE_FEATURES),
     "format_version": (),
     "operands": ("operands", 2),
     NAMES: ("nodes", "bytes"),
@@ -169,10 +171,10 @@ def read_npz(path: Path) -> Record:
             require_readable_version(_checked(Member(archive, "format_version")).read())
         members = {key: _checked(Member(archive, key)) for key in _SHAPES if key in present}
         _check_lengths(members)
-        layouts = members.pop("node_config_feat", None)
-        arrays: dict[str, Any] = {key: member.read() for key, member in members.items()}
-        if layouts is not None:
-            arrays["node_config_feat"] = _stream_layouts(layouts)
+        arrays: dict[str, Any] = {
+            key: _stream_layouts(member) if key.endswith("node_config_feat") else member.read()
+            for key, member in members.items()
+        }
         if "measured_by" in present:
             arrays["measured_by"] = _text(Member(archive, "measured_by"))
     for key in ("config_runtime", "config_runtime_normalizers"):
@@ -182,7 +184,7 @@ def read_npz(path: Path) -> Record:
 
 
 def _checked(member: Member) -> Member:
-    schema.check_size(member.key, member.shape)
+    schema.check_size(member.key.removeprefix("failed_"), member.shape)
     shape = _SHAPES[member.key]
     if min(member.shape, default=0) < 0 or max(member.shape, default=0) > schema.CHOICES:
         raise InputError(f"{member.key} is damaged: its header gives the shape {member.shape}.")

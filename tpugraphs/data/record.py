@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpugraphs.data.arrays import AnyArray, checksum, frozen, integers, numbers
-from tpugraphs.data.configs import Configs, ConfigsLike, concatenate, configs_for, option_table
+from tpugraphs.data.configs import (
+    Configs,
+    ConfigsLike,
+    concatenate,
+    configs_for,
+    first_occurrences,
+    option_table,
+)
 from tpugraphs.data.graph import Graph, check_layouts
 from tpugraphs.data.schema import Kind
 from tpugraphs.errors import InputError
@@ -19,6 +26,7 @@ from tpugraphs.files import StrPath, absolute, require_free, write_atomically
 Times = NDArray[np.float64]
 
 FORMAT_VERSION = 1  # Of the keys that are added to the dataset's own.
+_FEWEST_RUNS_OF_A_DEFAULT = 10  # The sample has 20 to 58. A search repeats others by chance.
 ESTIMATED = "estimates"  # How `measured_by` begins when the runtimes are a compiler's cycles.
 _LONGEST_TIME = 1e40  # In any unit. Within this and its inverse, no ratio of times overflows.
 
@@ -49,6 +57,8 @@ class Record:
         path: the file that the record was read from, or None.
         measured_by: the device and software behind the runtimes. None in the dataset's files.
         noise: `[configs]`, each runtime's estimated relative error, or None.
+        failed: the configs that failed to compile or run, or None. They need not be in `configs`.
+        marked_default: the one config that a protobuf marks as the compiler's own choice, or None.
     """
 
     id: str
@@ -59,6 +69,8 @@ class Record:
     path: Path | None = None
     measured_by: str | None = None
     noise: Times | None = None
+    failed: Configs | None = None
+    marked_default: Configs | None = None
 
     @classmethod
     def from_arrays(
@@ -74,6 +86,8 @@ class Record:
         config_runtime: ArrayLike | None = None,
         config_runtime_normalizers: ArrayLike | None = None,
         config_runtime_noise: ArrayLike | None = None,
+        failed_node_config_feat: ConfigsLike | None = None,
+        failed_config_feat: ConfigsLike | None = None,
         measured_by: ArrayLike | None = None,
         format_version: ArrayLike = FORMAT_VERSION,
         id: str = "record",
@@ -117,7 +131,11 @@ class Record:
             noise = numbers("config_runtime_noise", config_runtime_noise, (len(configs),))
             noise = frozen(noise.astype(np.float64))
         device = None if measured_by is None else str(measured_by)
-        return cls(id, graph, configs, runtimes, normalizers, measured_by=device, noise=noise)
+        failed = failed_config_feat if graph.kind == "tile" else failed_node_config_feat
+        if failed is not None:
+            failed = configs_for(graph, failed, f"failed_{name}")
+            check_layouts(graph, option_table(failed), f"failed_{name}")
+        return cls(id, graph, configs, runtimes, normalizers, None, device, noise, failed)
 
     @property
     def kind(self) -> Kind:
@@ -130,12 +148,30 @@ class Record:
             return self.runtimes
         return self.runtimes / self.normalizers
 
+    @property
+    def default_config(self) -> int | None:
+        """The index of the compiler's own choice, or None where the configs do not tell.
+
+        Unless one is marked, that is config 0 of a kernel, and of a program for which it fixes no
+        layout. The dataset's labelled layout files repeat it, more often than any other config.
+        """
+        if self.marked_default is not None:
+            first = first_occurrences(concatenate(self.configs, self.marked_default))[-1]
+            return int(first) if first < len(self.configs) else None
+        if len(self.configs) == 0:
+            return None
+        if self.kind == "tile" or (np.asarray(self.configs[0]) < 0).all():
+            return 0
+        runs = np.bincount(first_occurrences(self.configs))
+        is_known = self.runtimes is not None and runs.max() >= _FEWEST_RUNS_OF_A_DEFAULT
+        return int(runs.argmax()) if is_known else None
+
     def with_measurements(self, configs: ConfigsLike, runtimes: ArrayLike) -> Self:
         """A record with these runs added after its own configs, whose indices do not change.
 
-        NaN is a failed run. Give runtimes in the unit of the record's own. The configs of an
-        unlabelled record stay, with NaN for a runtime. New tile runs take the kernel's median
-        normalizer.
+        NaN is a failed run, which also joins `failed`. Give runtimes in the unit of the record's
+        own. The configs of an unlabelled record stay, with NaN for a runtime. New tile runs take
+        the kernel's median normalizer.
         """
         added = configs_for(self.graph, configs)
         earlier = np.full(len(self.configs), np.nan) if self.runtimes is None else self.runtimes
@@ -147,8 +183,12 @@ class Record:
         noise = self.noise
         if noise is not None:
             noise = frozen(np.concatenate([noise, np.full(len(added), np.nan)]))
+        failed = self.failed
+        if (new := failures(added, times[len(earlier) :])) is not None:
+            failed = new if failed is None else concatenate(failed, new)
         return replace(
             self,
+            failed=failed,
             configs=concatenate(self.configs, added),
             runtimes=frozen(times),
             normalizers=normalizers,
@@ -166,6 +206,10 @@ class Record:
     def __repr__(self) -> str:
         labels = "unlabelled" if self.runtimes is None else "labelled"
         return f"Record({self.id!r}, {self.graph!r}, {len(self.configs)} configs, {labels})"
+
+
+def failures(tried: Configs, runtimes: AnyArray) -> Configs | None:
+    return tried[np.isnan(runtimes)] if np.isnan(runtimes).any() else None
 
 
 def require_readable_version(format_version: ArrayLike) -> None:
@@ -263,7 +307,7 @@ def relative_path(record: Record) -> Path:
 
 
 def record_checksum(record: Record) -> str:
-    """Of all that training reads."""
+    """Of what training reads, but for `failed`, which earlier releases' runs did not count."""
     graph, configs = record.graph, record.configs
     arrays: list[AnyArray | None] = [graph.node_feat, graph.node_opcode, graph.edge_index]
     arrays += [graph.node_config_ids, option_table(configs).rows, configs.choices, record.targets]
@@ -300,6 +344,9 @@ def record_arrays(record: Record, *, extras: bool = True) -> dict[str, Any]:
         added["measured_by"] = np.array(record.measured_by)
     if record.noise is not None:
         added["config_runtime_noise"] = record.noise
+    if record.failed is not None:
+        key = "failed_config_feat" if record.kind == "tile" else "failed_node_config_feat"
+        added[key] = np.asarray(record.failed)
     if extras and added:
         arrays |= added | {"format_version": np.array(FORMAT_VERSION)}
     return arrays

@@ -15,7 +15,6 @@ from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.finding import Found, folder_of
 from tpugraphs.data.loading import RecordsLike, as_lazy, only_split
 from tpugraphs.data.record import (
-    COLLECTIONS,
     Record,
     collections_named,
     name_of,
@@ -44,6 +43,7 @@ from tpugraphs.models.predictor import Predictor, checked_scores, kind_of
 from tpugraphs.progress import tracked
 
 _RESUME_VERSION = 1
+_PRETRAINED = {"default": "layout", "random": "layout-random", "xla": "tile"}  # By the last word.
 _ORDER = {"order": list[int]}
 _OR_FILL = "or accept made-up orders with --fill-missing (in Python, fill_missing=True)"
 # The contest's sample lists 1,000 configs in every layout row, though some files hold one more.
@@ -66,11 +66,10 @@ def submit(
         data: records, files or folders. Of a folder with several splits, `test/` is taken.
         out: the CSV file.
         models: any `Predictor`, or one for each collection, or for the start of several, such as
-            "tile" or "layout:nlp". The longest match counts. Layout collections fall back on the
+            "tile" or "layout:nlp". The longest match counts. The others fall back on the
             pretrained models.
         sample: a submission whose rows are to be followed. By default, there is one per record.
-        fill_missing: whether a row without a record or a model may get a made-up order: the
-            sample's, or else the file's own.
+        fill_missing: whether a row without a record may keep the sample's made-up order.
         overwrite: whether `out` may be replaced.
         progress: whether to show a bar in terminals and notebooks.
 
@@ -82,7 +81,7 @@ def submit(
     given = {} if sample is None else _sample_orders(Path(sample).expanduser(), index)
     table = _rows(list(given) or index.ids, index)
     rankers = _models_for(set(table.collection[table.place >= 0]), {} if models is None else models)
-    table["filled"] = (table.place < 0) | ~table.collection.isin(rankers)
+    table["filled"] = table.place < 0
     if not fill_missing:
         _refuse_gaps(table, index.records.origin)
 
@@ -92,7 +91,7 @@ def submit(
         if place < 0:
             orders[name] = given[name]
         else:
-            orders[name] = _order(index.records[place], rankers.get(collection), finished)
+            orders[name] = _order(index.records[place], rankers[collection], finished)
     write_atomically(out, submission_bytes(orders.items()))
     finished.remove()
     if filled := list(table.id[table.filled]):
@@ -133,10 +132,8 @@ def _models_for(
             if not collection.startswith(kind := kind_of(given[name]) or ""):
                 raise InputError(f"a {kind} model cannot rank {collection}.")
             models[collection] = given[name]
-    for collection in COLLECTIONS:
-        if collection in needed - set(models) and collection.startswith("layout"):
-            is_random = collection.endswith("random")
-            models[collection] = CostModel.pretrained("layout-random" if is_random else "layout")
+    for collection in sorted(needed - set(models)):
+        models[collection] = CostModel.pretrained(_PRETRAINED[collection.rpartition(":")[2]])
     return models
 
 
@@ -146,11 +143,6 @@ def _refuse_gaps(table: pd.DataFrame, origin: str) -> None:
         raise InputError(
             f"{origin}: the files of {len(absent):,} of the sample's rows are missing ({counts}): "
             f"{first_few(list(absent.id), 20)}. Add them, {_OR_FILL}."
-        )
-    if table.filled.any():
-        raise InputError(
-            f"{origin}: holds tile kernels, and no tile model was given. Train one with "
-            f"`tpugraphs train --collection tile:xla` and give it with --model, {_OR_FILL}."
         )
 
 
@@ -173,13 +165,11 @@ class _FinishedRows:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _order(record: Record, model: Predictor | None, finished: _FinishedRows) -> AnyArray:
+def _order(record: Record, model: Predictor, finished: _FinishedRows) -> AnyArray:
     top_k = TILE_PICKS if record.kind == "tile" else None
     with concerning(name_of(record)):
         if len(record.configs) == 0:
             raise InputError("holds no configs to rank. Use the dataset's .npz files.")
-        if model is None:
-            return np.arange(len(record.configs))[:top_k]
         if isinstance(model, CostModel):  # Nothing tells whether another predictor has changed.
             return finished.ranked(model, record, top_k)
         return checked_scores(model, record.graph, record.configs).argsort(kind="stable")[:top_k]

@@ -30,8 +30,7 @@ def evaluate_references(
     """As `evaluate`, with a row for each graph and each `reference` that applies to it.
 
     - "random": the expected figures of a random order.
-    - "default": the compiler's choice first, and the rest at random. That is a kernel's config 0,
-      or a layout record's most repeated config, if any is repeated.
+    - "default": the compiler's choice first, and the rest at random, where it is known.
     - "popular options": configs whose options are common among the candidates come first.
     - "analytic": the time lost to padding and copies. For layout only.
     - "ridge": ridge regression on one-hot options. It alone takes measurements of the graph itself,
@@ -63,13 +62,11 @@ def ridge_scores(measured: Configs, targets: AnyArray, configs: Configs) -> AnyA
 def _references(record: Record) -> Iterator[tuple[str, AnyArray, AnyArray]]:
     configs, targets = record.configs, np.asarray(record.targets)
     firsts = first_occurrences(configs)
-    repeats = np.bincount(firsts)
     yield "random", np.zeros(len(configs)), targets
+    if (default := record.default_config) is not None:
+        yield "default", 1.0 * (firsts != default), targets
     if record.kind == "tile":
-        yield "default", 1.0 * (firsts != 0), targets
         return
-    if repeats.max() > 1:
-        yield "default", 1.0 * (firsts != repeats.argmax()), targets
     yield "popular options", popularity_scores(configs), targets
     yield "analytic", wasted_seconds(record.graph, configs), targets
     distinct = np.flatnonzero((firsts == np.arange(len(firsts))) & ~np.isnan(targets))

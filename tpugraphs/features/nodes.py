@@ -1,6 +1,6 @@
 """The numbers that a network reads for a node and for an option."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,10 +13,18 @@ from tpugraphs.data.graph import Graph, ranks_of, used_slots
 from tpugraphs.data.options import OptionTable
 from tpugraphs.data.schema import OPCODE_IDS, WIDTHS, Extra
 from tpugraphs.errors import InputError
-from tpugraphs.features.physics import LAYOUT_VALUES, WASTE_TERMS, layout_physics
+from tpugraphs.features.pairs import PAIR_COLUMNS
+from tpugraphs.features.physics import (
+    LAYOUT_VALUES,
+    PADDING_TERMS,
+    WASTE_TERMS,
+    layout_physics,
+    padding_terms,
+)
 from tpugraphs.features.search import Signs
 from tpugraphs.features.settings import InputSettings
-from tpugraphs.features.tensors import Tensors, bytes_of
+from tpugraphs.features.tensors import Tensors, bytes_of, find_tensors
+from tpugraphs.features.tiles import TILE_TERMS, tile_terms, tiled_kernel
 from tpugraphs.parts import Part
 
 _OFFICIAL_VALUES = schema.LAYOUT.start
@@ -27,7 +35,7 @@ LAYOUT_TOKENS = 10
 FIRST_AXIS_TOKEN = 2
 
 # Every batch of a record reads the same options, whose physics takes longer than the batch.
-_known: WeakKeyDictionary[OptionTable, tuple[Tensors | None, list[AnyArray]]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[OptionTable, tuple["Physics", list[AnyArray]]] = WeakKeyDictionary()
 
 # `axis_counts` adds no values: it corrects the official ones.
 _VALUES = {**WIDTHS, "axis_counts": 0, "operands": 2 * (schema.AXIS_SLOTS + 1)}
@@ -64,6 +72,7 @@ class NodeFeatures(NamedTuple):
         layouts: `[nodes, 6]` tokens of the node's stored layout.
         sizes: `[nodes]`, the root of the node's share of the program's bytes and FLOPs.
         constrained: `[nodes]`, 1 if the node has a cost even where the compiler chooses.
+        pairs: `[nodes, widths.pair]`, from `pair_features`. All zero for the graph's own nodes.
     """
 
     opcodes: AnyArray
@@ -71,6 +80,7 @@ class NodeFeatures(NamedTuple):
     layouts: AnyArray
     sizes: AnyArray
     constrained: AnyArray
+    pairs: AnyArray
 
 
 class OptionFeatures(NamedTuple):
@@ -80,6 +90,7 @@ class OptionFeatures(NamedTuple):
         layouts: `[states, widths.option_slots]` tokens: 1 for an unused slot, or 2 plus an axis.
         values: `[states, widths.option]`: a layout's physics, or a tile's log sizes.
         wastes: `[states, 2]`, the shares of FLOPs and of bytes that needless padding adds.
+        terms: `[states, widths.terms]`, of its cost: all its padding, or a tile's roofline.
         signs: `[states, 3]`: the option's rarity and novelty in the context, and its weight.
         configs: `[states]`, one config that is in the state. In a dense batch it is the only one,
             so equal numbers mark the nodes of one config.
@@ -88,6 +99,7 @@ class OptionFeatures(NamedTuple):
     layouts: AnyArray
     values: AnyArray
     wastes: AnyArray
+    terms: AnyArray
     signs: AnyArray
     configs: AnyArray
 
@@ -99,18 +111,47 @@ class Widths(NamedTuple):
         node: of `batch.nodes.values`.
         option: of `batch.options.values`.
         option_slots: of `batch.options.layouts`: 18 for layout, and 0 for tile.
+        terms: of `batch.options.terms`: 0 without `inputs.terms`.
+        pair: of `batch.nodes.pairs`: 0 without `inputs.pairs`.
     """
 
     node: int
     option: int
     option_slots: int
+    terms: int = 0
+    pair: int = 0
+
+
+class Physics(NamedTuple):
+    """What a graph's options are judged against. Each is None unless the settings ask for it."""
+
+    tensors: Tensors | None
+    terms: Callable[[OptionTable], AnyArray] | None
+
+
+def physics_of(graph: Graph, settings: InputSettings) -> Physics:
+    if graph.kind == "tile":
+        if not settings.terms:
+            return Physics(None, None)
+        # A tile config applies to every node, so each takes an equal part of its cost.
+        kernel, nodes = tiled_kernel(graph), len(graph.node_feat)
+        return Physics(None, lambda table: tile_terms(kernel, table.rows) / nodes)
+    if not settings.physics:
+        return Physics(None, None)
+    tensors = find_tensors(graph, settings.extras, settings.feature_version)
+    if not settings.terms:
+        return Physics(tensors, None)
+    return Physics(tensors, lambda table: padding_terms(tensors, table.columns, table.rows))
 
 
 def feature_widths(kind: schema.Kind, settings: InputSettings) -> Widths:
     node = _OFFICIAL_VALUES + sum(_VALUES[x] for x in settings.extras) + settings.feature_columns
     if kind == "tile":
-        return Widths(node, schema.TILE_FEATURES, 0)
-    return Widths(node, LAYOUT_VALUES * settings.physics, schema.LAYOUT_SLOTS)
+        return Widths(node, schema.TILE_FEATURES, 0, TILE_TERMS * settings.terms)
+    if not settings.physics:
+        return Widths(node, 0, schema.LAYOUT_SLOTS)
+    terms, pair = PADDING_TERMS * settings.terms, PAIR_COLUMNS * settings.pairs
+    return Widths(node, LAYOUT_VALUES, schema.LAYOUT_SLOTS, terms, pair)
 
 
 def own_features(graph: Graph, features: Sequence[Part]) -> AnyArray:
@@ -149,30 +190,32 @@ def node_features(
         layouts=_tokens(features[:, schema.LAYOUT]),
         sizes=sizes.astype(np.float32),
         constrained=np.full(len(nodes), always_constrained, np.float32),
+        pairs=np.zeros((len(nodes), feature_widths(graph.kind, settings).pair), np.float32),
     )
 
 
 def option_features(
-    table: OptionTable, rows: AnyArray, examples: AnyArray, signs: Signs, tensors: Tensors | None
+    table: OptionTable, rows: AnyArray, examples: AnyArray, signs: Signs, physics: Physics
 ) -> OptionFeatures:
     """Of these rows of the table, where -1 is "not configurable"."""
-    if (known := _known.get(table)) is None or known[0] is not tensors:
-        known = _known[table] = tensors, _table_features(table, tensors)
-    tokens, values, wastes = (array.take(rows, axis=0) for array in known[1])
+    if (known := _known.get(table)) is None or known[0] is not physics:
+        known = _known[table] = physics, _table_features(table, physics)
+    tokens, values, wastes, terms = (array.take(rows, axis=0) for array in known[1])
     own_signs = np.stack([np.append(sign, 0)[rows] for sign in signs], axis=1, dtype=np.float32)
-    return OptionFeatures(tokens, values, wastes, own_signs, examples.astype(np.int32))
+    return OptionFeatures(tokens, values, wastes, terms, own_signs, examples.astype(np.int32))
 
 
-def _table_features(table: OptionTable, tensors: Tensors | None) -> list[AnyArray]:
-    """Tokens, values and wastes, each with a last row of zeros."""
+def _table_features(table: OptionTable, physics: Physics) -> list[AnyArray]:
+    """Tokens, values, wastes and terms, each with a last row of zeros."""
     options = table.rows
     tokens, values = _tokens(options), np.zeros((len(options), 0), np.float32)
     wastes = np.zeros((len(options), WASTE_TERMS), np.float32)
+    terms = physics.terms(table) if physics.terms else values
     if table.kind == "tile":
         tokens, values = tokens[:, :0], _signed_log(options)
-    elif tensors is not None:
-        values, wastes = layout_physics(tensors, table.columns, options)
-    return [np.pad(array, [(0, 1), (0, 0)]) for array in (tokens, values, wastes)]
+    elif physics.tensors is not None:
+        values, wastes = layout_physics(physics.tensors, table.columns, options)
+    return [np.pad(array, [(0, 1), (0, 0)]) for array in (tokens, values, wastes, terms)]
 
 
 def _sizes(graph: Graph, nodes: AnyArray, tensors: Tensors) -> AnyArray:

@@ -19,6 +19,7 @@ _LEAST_SHARE = 1e-7
 
 LAYOUT_VALUES = 3 * (11 + len(_NAMED_ROLES)) + 1
 WASTE_TERMS = 2
+PADDING_TERMS = 13
 
 
 def tile_rows(rows: ArrayLike, bits: ArrayLike, generation: int = 3) -> AnyArray:
@@ -101,7 +102,7 @@ def layout_physics(
         np.log(placed.padding) / 2,
         np.log(excess) / 2,
         np.log(np.maximum(placed.swapped_padding / placed.padding, 1)) / 2,
-        _log_share(sizes * (excess - 1)),
+        log_share(sizes * (excess - 1)),
         np.log(placed.minor_size) / 3,
         np.log(placed.second_size) / 3,
         placed.minor == tensors.ranks[columns] - 1,
@@ -110,14 +111,39 @@ def layout_physics(
         *(roles == role for role in _NAMED_ROLES),
     ]
     values = [value * placed.chosen for value in of_layouts]
-    values += [_log_share(sizes), _log_share(flops)[:, None]]
+    values += [log_share(sizes), log_share(flops)[:, None]]
     wastes = np.stack([flops, sizes[:, 0]], axis=1) * (excess[:, :1] - 1)
     return np.hstack(values, dtype=np.float32), wastes.astype(np.float32)
+
+
+def padding_terms(tensors: Tensors, columns: AnyArray, layouts: AnyArray) -> AnyArray:
+    """`[options, PADDING_TERMS]`: shares of the program that padding adds, needless or not.
+
+    For each tensor's bytes: in a TPU v3's tiles, in tiles of full height, and without padding, all
+    only if its layout is fixed; then in tiles of full height, and in the usual order where the
+    compiler chooses. Last come the output's FLOPs.
+    """
+    placed = place(tensors, columns, layouts)
+    usual = np.tile(tensors.ranks[columns, :, None] - 1, tensors.shapes.shape[-1])
+    usual -= np.arange(usual.shape[-1])
+    is_matrix, chosen = tensors.ranks[columns] > 1, placed.chosen
+    as_fixed, as_usual = (
+        is_matrix * (matrix_padding(each.minor_size, each.second_size, SUBLANES) - 1)
+        for each in (placed, place(tensors, columns, usual))
+    )
+    added = [
+        chosen * (placed.padding - 1),
+        chosen * as_fixed,
+        chosen,
+        np.where(chosen, as_fixed, as_usual),
+    ]
+    flops = tensors.flop_shares[columns, None] * added[0][:, :1]
+    return np.hstack([*(tensors.byte_shares[columns] * x for x in added), flops], dtype=np.float32)
 
 
 def _along_axes(values: AnyArray, axes: AnyArray) -> AnyArray:
     return np.take_along_axis(values, axes[..., None], axis=-1)[..., 0]
 
 
-def _log_share(shares: AnyArray) -> AnyArray:
+def log_share(shares: AnyArray) -> AnyArray:
     return np.log(shares + _LEAST_SHARE) / 4 + 2

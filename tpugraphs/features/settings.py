@@ -35,6 +35,8 @@ class InputSettings(Settings):
     pad_axes: bool
     log_scale: bool
     physics: bool
+    terms: bool = False  # Both unstated in format 1.
+    pairs: bool = False
     extras: Annotated[
         tuple[Extra, ...],
         Field(strict=False),  # TOML and JSON give lists.

@@ -178,6 +178,14 @@ def find_tensors(
     )
 
 
+def order_of_operands(graph: Graph, convolution: int, operands: list[int]) -> list[int]:
+    """Its input and then its weights, going by the shapes."""
+    readings = (
+        _convolution(graph, [convolution, *each], None) for each in (operands, operands[::-1])
+    )
+    return min(readings, key=lambda reading: reading[:2]).operands
+
+
 class _Reading(NamedTuple):
     """One order of a product's operands. The least is the likeliest."""
 

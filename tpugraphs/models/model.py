@@ -1,6 +1,6 @@
 """The model: a network, its weights, and how it reads a graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -28,6 +28,7 @@ from tpugraphs.sharing.states import Chunker
 
 _PRETRAINED = Path(__file__).parents[1] / "pretrained"
 _LARGEST_CACHE_MIB = 16384
+_FEWEST_VARIANTS, _SHAKE = 8, 0.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,6 +127,17 @@ class CostModel:
         scoring, configs = scoring_of(self, graph), configs_for(graph, configs)
         return scoring.predict(configs)[0] if len(configs) else np.zeros(0)
 
+    @default_jax_settings()
+    def spread(self, graph: Graph, configs: ConfigsLike) -> Scores:
+        """`[configs]`: how unsure each of `predict`'s scores is, in the scores' own unit.
+
+        The order of two configs is *sure* if their scores differ by more than their two spreads
+        together. A spread is the standard deviation among at least eight variants of the model: its
+        members in turn, each with its weights shaken. So it takes that many times as long.
+        """
+        scores = [variant.predict(graph, configs) for variant in _variants(self)]
+        return np.std(scores, axis=0)
+
     def rank(
         self, graph: Graph, configs: ConfigsLike, top_k: int | None = None
     ) -> NDArray[np.intp]:
@@ -158,6 +170,17 @@ class CostModel:
         return f"CostModel({self.kind}, {self.spec.model})"
 
 
+def _variants(model: CostModel) -> Iterator[CostModel]:
+    members, rng = model.spec.model.members, np.random.default_rng(0)
+    single = model.spec.model.model_copy(update={"members": 1})
+    spec = model.spec.model_copy(update={"model": single})
+    for number in range(members * -(-_FEWEST_VARIANTS // members)):
+        own = {name: x[number % members] if members > 1 else x for name, x in model.weights.items()}
+        for name, array in spec.network.trainable(own).items():
+            own[name] = array + _SHAKE * rng.standard_normal(array.shape, np.float32)
+        yield replace(model, spec=spec, weights=own)
+
+
 def scoring_of(model: CostModel, graph: Graph) -> Scoring:
     require_same_kind(model, graph)
     spec = model.spec
@@ -178,6 +201,8 @@ def pretrained_names() -> list[str]:
 
 def pretrained_name_for(record: Record) -> str:
     """The model that suits the candidates, going by their collection or else by how they look."""
+    if record.kind == "tile":
+        return "tile"
     collection = collection_of(record)
     searched = collection.endswith(":default") if collection else come_from_a_search(record.configs)
     return "layout" if searched else "layout-random"

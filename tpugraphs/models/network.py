@@ -41,6 +41,7 @@ class ModelSettings(Settings):
     width: int = Field(ge=2, le=4096)
     layers: int = Field(ge=0, le=32)
     attention: bool
+    attended: int = Field(default=0, ge=0)  # Unstated in format 1.
     search_signs: bool
     readout: Literal["sum", "pooled"]
     members: int = Field(ge=1, le=MOST_MEMBERS)

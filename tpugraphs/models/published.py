@@ -20,6 +20,7 @@ from tpugraphs.layers import (
     Context,
     CrossConfigAttention,
     Standardiser,
+    for_each_state,
     gather,
     mean_over_nodes,
     sum_into,
@@ -56,7 +57,7 @@ class TGraph(nnx.Module):
     def __call__(self, batch: Batch, context: Context) -> Array:
         nodes, states = batch.nodes, batch.layers[0]
         tokens = jnp.hstack(
-            [gather(jnp.asarray(nodes.layouts), states.nodes), batch.options.layouts]
+            [for_each_state(jnp.asarray(nodes.layouts), states), batch.options.layouts]
         )
         slots = self.slots(tokens.astype(jnp.int32).clip(max=_WINNER_TOKENS - 1))
         by_state = _node_inputs(self.opcodes, self.standardiser, batch)
@@ -65,8 +66,7 @@ class TGraph(nnx.Module):
             rows = nnx.gelu(self.gates[depth](_instance_norm(linear(rows), batch), states, context))
         for depth, (own, consumers) in enumerate(zip(self.own, self.consumers, strict=True)):
             normed, messages = _instance_norm(rows, batch), batch.messages[depth]
-            from_consumers = messages.weights * (messages.senders % 2)
-            mixed = own(normed) + _weighted_sum(consumers(normed), messages, from_consumers)
+            mixed = own(normed) + _mean_over_consumers(consumers(normed), messages)
             rows = context.dropout(nnx.gelu(rows + self.gates[depth + 2](mixed, states, context)))
         return _with_count(self.output(rows))
 
@@ -197,12 +197,19 @@ def _node_inputs(opcodes: nnx.Embed, standardiser: Standardiser, batch: Batch) -
     nodes = batch.nodes
     values = jnp.hstack([nodes.values, nodes.layouts - 2])[:, : standardiser.width]
     by_node = jnp.hstack([opcodes(jnp.asarray(nodes.opcodes, jnp.int32)), standardiser(values)])
-    return gather(by_node, batch.layers[0].nodes)
+    return for_each_state(by_node, batch.layers[0])
 
 
 def _weighted_sum(rows: Array, messages: Messages, weights: AnyArray) -> Array:
     sent = gather(rows, messages.senders // 2) * weights[:, None]
     return sum_into(sent, messages.receivers, len(messages.parents))
+
+
+def _mean_over_consumers(rows: Array, messages: Messages) -> Array:
+    sent = messages.by_node or messages
+    from_consumers = sent.weights * (sent.senders % 2)
+    by_sender = rows.reshape(len(sent.parents), -1)  # The layers of a dense batch are alike.
+    return _weighted_sum(by_sender, sent, from_consumers).reshape(rows.shape)
 
 
 def _instance_norm(rows: Array, batch: Batch) -> Array:

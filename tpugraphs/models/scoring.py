@@ -1,7 +1,7 @@
 """Running a network over a graph for any number of configs, exactly and in bounded memory."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tpugraphs.data.arrays import AnyArray, expand
-from tpugraphs.data.configs import Configs, merge_repeats, option_table
+from tpugraphs.data.configs import Configs, fixed_sample, merge_repeats, option_table
 from tpugraphs.data.options import OptionTable
 from tpugraphs.features.search import Signs, no_signs, read_signs, signs_for
 from tpugraphs.models.network import Output, PureNetwork, Weights
@@ -27,11 +27,13 @@ from tpugraphs.sharing.batch import (
     sizes_of,
 )
 from tpugraphs.sharing.graph import PreparedGraph
+from tpugraphs.sharing.grid import grid_batch, grid_width
 from tpugraphs.sharing.states import Chunk, Chunker, StateIndex, dense_states
 
 Scores = NDArray[np.float64]
 Sums = NDArray[np.float64]  # [configs, outputs]: the network's outputs, added up over the nodes.
 Means = tuple[AnyArray, ...]  # Each [nodes, ...]: the means over configs that a network asked for.
+Indexed = tuple[StateIndex, Batch]
 
 _READOUT_ROWS = 1024
 
@@ -62,9 +64,12 @@ class Scoring:
         reads_signs = self.network.settings.search_signs
         signs = read_signs(configs, self.feature_version) if reads_signs else no_signs(configs)
         sums: Any = 0
-        means = []
+        means, attended = [], self.network.settings.attended
+        is_sampled = 0 < attended < len(configs) and self.network.output_shapes.means
+        sample = fixed_sample(configs, attended) if is_sampled else None
         for segment in self.segments:
-            own, found = self.sums(segment, configs, signs)
+            known = None if sample is None else self.sums(segment, sample, signs)[1]
+            own, found = self.sums(segment, configs, signs, known)
             sums += own
             means.append(found)
         scores = self._scores(sums, mean_sum := sums.mean(axis=0))
@@ -98,7 +103,7 @@ class Scoring:
             for index, inputs in self._blocks(chunk, configs, signs, known):
                 output = _output(self.network, self.weights, *inputs)
                 blocks.append(_sum_over_nodes(index, output.values))
-            total += np.concatenate(blocks)
+            total += np.concatenate(blocks)[: len(configs)]
             found.append([np.asarray(mean)[: len(chunk.graph)] for mean in output.means])
         return total, tuple(map(np.concatenate, zip(*found, strict=True)))
 
@@ -128,34 +133,43 @@ class Scoring:
         first, second = self._scores(sums, reference.mean_sum)
         if (change := sums[0] - sums[1]).any():  # What the finite steps of the path have missed.
             slope += (first - second - slope @ change) * change / (change @ change)
-        nodes = np.concatenate([segment.ids for segment in self.segments])
-        return nodes, (terms[:, 0] - terms[:, 1]) @ slope
-
-    @property
-    def _chunker(self) -> Chunker:
-        is_dense = self.network.reach is None
-        return replace(self.chunker, find_states=dense_states) if is_dense else self.chunker
+        ids = np.concatenate([segment.ids for segment in self.segments])
+        nodes, owners = np.unique(ids, return_inverse=True)  # A copy counts at its consumer.
+        added = np.bincount(owners, (terms[:, 0] - terms[:, 1]) @ slope, len(nodes))
+        return nodes, added.astype(np.float64)
 
     def _chunks(self, segment: PreparedGraph, configs: Configs) -> Iterator[Chunk]:
-        if self.network.reach is None:  # It may look across components.
-            segment = replace(segment, components=np.unique([0, len(segment)]))
-        return self._chunker.chunks(segment, configs, self.network.rounds)
+        if self.network.reach is not None:
+            yield from self.chunker.chunks(segment, configs, self.network.rounds)
+        elif len(segment):  # The network may look across components.
+            fits = len(configs) <= grid_width(segment, len(configs), self.chunker.max_rows)
+            states = dense_states(segment, configs, 1) if fits else None
+            yield Chunk(slice(0, len(segment)), segment, states)
 
     def _blocks(
         self, chunk: Chunk, configs: Configs, signs: Signs, known: Means
     ) -> Iterator[tuple[StateIndex, tuple[Batch, Means]]]:
         """The chunk's configs, as many at a time as fit, with the network's padded inputs."""
+        batches = self._grids if self.network.reach is None else self._shared
+        for index, batch in batches(chunk, configs, signs):
+            yield index, (batch, tuple(pad_rows(x, len(batch.nodes.opcodes)) for x in known))
+
+    def _shared(self, chunk: Chunk, configs: Configs, signs: Signs) -> Iterator[Indexed]:
         pad = pad_to_score if self.network.has_halves else pad_batch
-        for _, index in self._chunker.blocks(chunk, configs, self.network.rounds):
+        for _, index in self.chunker.blocks(chunk, configs, self.network.rounds):
             batch = build_batch(index, signs)
-            sizes = bucket_sizes(sizes_of(batch))
-            yield index, (pad(batch, sizes), tuple(pad_rows(mean, sizes.nodes) for mean in known))
+            yield index, pad(batch, bucket_sizes(sizes_of(batch)))
+
+    def _grids(self, chunk: Chunk, configs: Configs, signs: Signs) -> Iterator[Indexed]:
+        width = grid_width(chunk.graph, len(configs), self.chunker.max_rows)
+        for first in range(0, len(configs), width):
+            yield grid_batch(chunk.graph, configs[first : first + width], width, signs)
 
     def _next_mean(self, chunk: Chunk, configs: Configs, signs: Signs, known: Means) -> AnyArray:
         total: Any = 0
         for index, inputs in self._blocks(chunk, configs, signs, known):
             mean = np.asarray(_next_mean(self.network, self.weights, *inputs), np.float64)
-            total += mean[: len(chunk.graph)] * len(index.configs)
+            total += mean[: len(chunk.graph)] * index.total
         return (total / len(configs)).astype(np.float32)
 
     def _scores(self, sums: Sums, mean: AnyArray) -> Scores:

@@ -19,7 +19,7 @@ from tpugraphs.data.graph import Graph
 from tpugraphs.errors import warn
 from tpugraphs.features.settings import InputSettings, Partitioner, Segmentation
 from tpugraphs.files import cache_folder, write_atomically
-from tpugraphs.sharing.graph import PreparedGraph, prepare, prune
+from tpugraphs.sharing.graph import PreparedGraph, prepare, pruned_for
 
 _CACHE_VERSION = 1
 _FEWEST_NODES_CACHED = 4096  # Below this, METIS is as quick as the disk.
@@ -56,15 +56,16 @@ def cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None) 
 
 
 def _cut(graph: Graph, inputs: InputSettings, segmentation: Segmentation | None) -> CutGraph:
-    has_choices = graph.node_config_ids is None or len(graph.node_config_ids) > 0
-    kept, edges = prune(graph, inputs.kept_hops if has_choices else 0)
+    pruned = pruned_for(graph, inputs)
+    kept, edges = pruned.nodes, pruned.edges
     if segmentation is None or len(kept) <= segmentation.above:
-        whole = prepare(graph, kept, edges, inputs)
+        whole = prepare(graph, pruned, inputs)
         return CutGraph(whole, (whole,))
     ends = np.searchsorted(kept, edges)
     labels = partition(len(kept), ends, segmentation.nodes, segmentation.partition)
     inside = labels[ends[:, 0]] == labels[ends[:, 1]]
-    whole = prepare(graph, kept[np.argsort(labels, kind="stable")], edges[inside], inputs)
+    by_segment = kept[np.argsort(labels, kind="stable")]
+    whole = prepare(graph, pruned._replace(nodes=by_segment, edges=edges[inside]), inputs)
     parts = [whole.part(slice(*run)) for run in pairwise(starts_of(np.bincount(labels)).tolist())]
     return CutGraph(whole, tuple(part for part in parts if (part.columns >= 0).any()))
 

@@ -15,6 +15,7 @@ from tpugraphs.data.arrays import AnyArray, expand, starts_of
 from tpugraphs.data.configs import option_table
 from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.features.nodes import NodeFeatures, OptionFeatures, Widths, option_features
+from tpugraphs.features.physics import WASTE_TERMS
 from tpugraphs.features.search import Signs
 from tpugraphs.sharing.states import StateIndex
 
@@ -29,10 +30,13 @@ class States(NamedTuple):
     Attributes:
         nodes: `[states]`, each state's node.
         shares: `[states]`, the share of its graph's configs that are in each. 0 marks padding.
+        grid: None, unless the states are `[nodes, configs]` flattened. Then it has that shape, and
+            is False for padding.
     """
 
     nodes: AnyArray
     shares: AnyArray
+    grid: AnyArray | None = None
 
 
 class Messages(NamedTuple):
@@ -46,6 +50,7 @@ class Messages(NamedTuple):
         weights: `[messages]`, one over the receiver's number of operands, or of consumers.
         firsts: empty, unless the network has a `propagate` method. Then each state's first messages
             may be here in place of the lists, as pairs of `[states]` senders and weights.
+        by_node: where the states are a grid, the same round between nodes, for all configs at once.
     """
 
     parents: AnyArray
@@ -53,6 +58,7 @@ class Messages(NamedTuple):
     receivers: AnyArray
     weights: AnyArray
     firsts: tuple[tuple[AnyArray, AnyArray], ...] = ()
+    by_node: "Messages | None" = None
 
 
 class Batch(NamedTuple):
@@ -82,7 +88,7 @@ def build_batch(index: StateIndex, signs: Signs) -> Batch:
     layers, examples = [], []
     for scopes, counts in zip(index.scopes, index.counts, strict=True):
         nodes, entries = expand(index.starts[scopes], counts)
-        shares = index.sizes[entries] / len(index.configs)
+        shares = index.sizes[entries] / index.total
         layers.append(States(nodes.astype(np.int32), shares.astype(np.float32)))
         examples.append(index.examples[entries])
 
@@ -92,7 +98,7 @@ def build_batch(index: StateIndex, signs: Signs) -> Batch:
     rows[present] = table.starts[own] + index.configs.choices[examples[0][present], own]
     return Batch(
         index.graph.features,
-        option_features(table, rows, examples[0], signs, index.graph.tensors),
+        option_features(table, rows, examples[0], signs, index.graph.physics),
         tuple(layers),
         tuple(
             _messages(index, earlier, layers[earlier + 1].nodes, examples[earlier + 1])
@@ -105,10 +111,13 @@ def blank_batch(widths: Widths, reach: int | None) -> Batch:
     """For finding a network's shapes. Its layers differ in size, unless it is dense."""
     sizes = [16, 16] if reach is None else [16 + layer for layer in range(reach + 1)]
     whole, real = partial(np.zeros, dtype=np.int32), partial(np.zeros, dtype=np.float32)
-    options = whole((16, widths.option_slots)), *(real((16, k)) for k in (widths.option, 2, 3))
+    nodes = whole(8), real((8, widths.node)), whole((8, AXIS_SLOTS)), real(8), real(8)
+    options = (
+        real((16, k)) for k in (widths.option, WASTE_TERMS, widths.terms, len(Signs._fields))
+    )
     return Batch(
-        NodeFeatures(whole(8), real((8, widths.node)), whole((8, AXIS_SLOTS)), real(8), real(8)),
-        OptionFeatures._make([*options, whole(16)]),
+        NodeFeatures(*nodes, real((8, widths.pair))),
+        OptionFeatures._make([whole((16, widths.option_slots)), *options, whole(16)]),
         tuple(States(whole(size), real(size)) for size in sizes),
         tuple(Messages(whole(size), whole(64), whole(64), real(64)) for size in sizes[1:]),
     )
@@ -127,7 +136,7 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
     layers, messages, options = [], [], []
     nodes, states = 0, np.zeros(len(batches[0].layers), np.int32)
     for batch in batches:
-        layers.append([States(layer.nodes + nodes, layer.shares) for layer in batch.layers])
+        layers.append([(layer.nodes + nodes, layer.shares) for layer in batch.layers])
         messages.append(
             [
                 (m.parents + before, m.senders + 2 * before, m.receivers + own, m.weights)
@@ -141,7 +150,7 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
         NodeFeatures(*_stack([batch.nodes for batch in batches])),
         OptionFeatures(*_stack(options)),
         tuple(States(*_stack(group)) for group in zip(*layers, strict=True)),
-        tuple(Messages._make([*_stack(group), ()]) for group in zip(*messages, strict=True)),
+        tuple(Messages._make([*_stack(group), (), None]) for group in zip(*messages, strict=True)),
     )
 
 

@@ -65,7 +65,7 @@ def every_option(graph: PreparedGraph, table: OptionTable, signs: Signs) -> tupl
     counts = np.append(table.counts, 1)[graph.columns]
     nodes, rows = expand(table.starts[graph.columns], counts)
     rows[graph.columns[nodes] < 0] = -1
-    options = option_features(table, rows, np.zeros(len(rows)), signs, graph.tensors)
+    options = option_features(table, rows, np.zeros(len(rows)), signs, graph.physics)
     layer = States(nodes.astype(np.int32), np.zeros(len(nodes), np.float32))
     return Batch(graph.features, options, (layer,), ()), starts_of(counts)
 

@@ -17,9 +17,9 @@ from scipy.sparse.csgraph import connected_components
 
 from tpugraphs.data.arrays import AnyArray, starts_of
 from tpugraphs.data.graph import Graph
-from tpugraphs.features.nodes import NodeFeatures, node_features
+from tpugraphs.features.nodes import NodeFeatures, Physics, node_features, physics_of
+from tpugraphs.features.pairs import Pairs, find_pairs, pair_features
 from tpugraphs.features.settings import InputSettings
-from tpugraphs.features.tensors import Tensors, find_tensors
 
 
 def prune(graph: Graph, hops: int | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -129,15 +129,15 @@ class PreparedGraph:
     """A pruned graph, renumbered so that each connected component is a run of nodes.
 
     Attributes:
-        ids: `[nodes]`, each node's number in the graph.
-        tensors: of the whole graph, by column. None without physics.
+        ids: `[nodes]`, each node's number in the graph. The end of a pair has its node's.
+        physics: of the whole graph.
         columns: `[nodes]`, the column of a config that applies to each node, or -1.
         components: `[components + 1]`, where each run starts.
     """
 
     ids: AnyArray
     features: NodeFeatures
-    tensors: Tensors | None
+    physics: Physics
     columns: AnyArray
     links: Adjacency
     components: AnyArray
@@ -162,7 +162,7 @@ class PreparedGraph:
         return PreparedGraph(
             self.ids[nodes],
             NodeFeatures(*(array[nodes] for array in self.features)),
-            self.tensors,
+            self.physics,
             self.columns[nodes],
             Adjacency(
                 starts - starts[0],
@@ -174,39 +174,74 @@ class PreparedGraph:
         )
 
 
-def prepare(
-    graph: Graph, kept: AnyArray, edges: AnyArray, settings: InputSettings
-) -> PreparedGraph:
-    """These nodes and edges of the graph. Components come in the order of their first nodes."""
-    places = np.empty(len(graph.node_feat), np.int64)
+class Pruned(NamedTuple):
+    """What a network runs on. The graph's own nodes keep their numbers.
+
+    Each pair adds two further nodes, which stand for its ends. They form a component of their own,
+    so that a pair sees only two columns, however many layers there are.
+
+    Attributes:
+        nodes: `[nodes]`, in order.
+        edges: `[edges, 2]`, each a consumer and its operand.
+        pairs: None without `inputs.pairs`.
+    """
+
+    nodes: AnyArray
+    edges: AnyArray
+    physics: Physics
+    pairs: Pairs | None
+
+
+def pruned_for(graph: Graph, settings: InputSettings) -> Pruned:
+    has_choices = graph.node_config_ids is None or len(graph.node_config_ids) > 0
+    nodes, edges = prune(graph, settings.kept_hops if has_choices else 0)
+    physics = physics_of(graph, settings)
+    if physics.tensors is None or not settings.pairs:
+        return Pruned(nodes, edges, physics, None)
+    pairs = find_pairs(graph, physics.tensors)
+    ends = len(graph.node_feat) + np.arange(pairs.ends.size).reshape(-1, 2)
+    return Pruned(np.append(nodes, ends), np.concatenate([edges, ends[:, ::-1]]), physics, pairs)
+
+
+def prepare(graph: Graph, pruned: Pruned, settings: InputSettings) -> PreparedGraph:
+    """Components come in the order of their first nodes."""
+    kept, edges, physics, pairs = pruned
+    count, tensors = len(graph.node_feat), physics.tensors
+    ids = np.arange(count)
+    if tensors is not None and pairs is not None:
+        ids = np.append(ids, tensors.nodes[pairs.ends // 3, 0])
+    places = np.empty(len(ids), np.int64)
     places[kept] = np.arange(len(kept))
     edges = places[edges]
     adjacency = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), (len(kept),) * 2)
     _, labels = connected_components(adjacency, directed=False)
     component = np.unique(labels, return_index=True)[1][labels]
     order = np.argsort(component, kind="stable")
-    nodes = kept[order]
+    nodes, is_end = ids[kept[order]], kept[order] >= count
 
-    columns = np.zeros(len(graph.node_feat), np.int64)
+    columns = np.zeros(count, np.int64)
     if graph.node_config_ids is not None:
         columns[:] = -1
         columns[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
-    physical = settings.physics and graph.kind == "layout"
-    tensors = find_tensors(graph, settings.extras, settings.feature_version) if physical else None
+    features = node_features(graph, nodes, settings, tensors)
+    if tensors is not None and pairs is not None:
+        features.pairs[is_end] = pair_features(pairs, tensors)[kept[order][is_end] - count]
     return PreparedGraph(
         ids=nodes,
-        features=node_features(graph, nodes, settings, tensors),
-        tensors=tensors,
+        features=features,
+        physics=physics,
         columns=columns[nodes],
-        links=_links(np.argsort(order)[edges], len(nodes)),
+        links=_links(np.argsort(order)[edges], is_end),
         components=starts_of(np.unique(component, return_counts=True)[1]),
     )
 
 
-def _links(edges: AnyArray, nodes: int) -> Adjacency:
-    consumers, operands = edges.T
-    groups = np.concatenate([2 * consumers, 2 * operands + 1])  # One per node and direction.
-    keys = np.unique(groups * nodes + np.concatenate([operands, consumers]))
+def _links(edges: AnyArray, is_end: AnyArray) -> Adjacency:
+    """The first end of a pair hears nothing, which keeps its states few."""
+    (consumers, operands), nodes = edges.T, len(is_end)
+    back = ~is_end[operands]
+    groups = np.concatenate([2 * consumers, 2 * operands[back] + 1])  # By node and direction.
+    keys = np.unique(groups * nodes + np.concatenate([operands, consumers[back]]))
     groups, neighbours = np.divmod(keys, max(nodes, 1))
     return Adjacency(
         starts=starts_of(np.bincount(groups // 2, minlength=nodes)),

@@ -46,6 +46,11 @@ class StateIndex:
         """`[layers + 1, nodes]`: how many states each node has."""
         return np.diff(self.starts)[self.scopes]
 
+    @property
+    def total(self) -> int:
+        """How many configs count. A grid's padding does not."""
+        return int(self.sizes[: self.starts[1]].sum())
+
     def part(self, nodes: slice) -> "StateIndex":
         """The states of a run of whole components."""
         return replace(self, graph=self.graph.part(nodes), scopes=self.scopes[:, nodes])

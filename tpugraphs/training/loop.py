@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple, TypeVar
 
@@ -28,7 +29,7 @@ from tpugraphs.training.devices import own_copy
 from tpugraphs.training.interrupts import Interrupts
 from tpugraphs.training.log import MetricsLog
 from tpugraphs.training.recipe import Recipe, ValidationSettings
-from tpugraphs.training.records import RecordCache, RecordSummary
+from tpugraphs.training.records import RecordCache, RecordSummary, with_failures_last
 from tpugraphs.training.sampling import segmentation_for
 from tpugraphs.training.step import Trainer
 
@@ -54,10 +55,11 @@ def fit(
     callback: Callback | None = None,
 ) -> CostModel:
     """The loop itself, on checked records and a `settled` recipe."""
-    cached, for_validation = (
-        RecordCache([record.read for record in group], recipe.training.records_mib * 2**20)
-        for group in (records, held_out)
-    )
+    readers, limit = [record.read for record in records], recipe.training.records_mib * 2**20
+    if recipe.training.failures:
+        readers = [partial(with_failures_last, read) for read in readers]
+    cached = RecordCache(readers, limit)
+    for_validation = RecordCache([record.read for record in held_out], limit)
     spec = describe(records, recipe, seed, init)
     trainer = Trainer(spec, cached, recipe, seed)
     state = checkpoints.restore(trainer, log) if checkpoints else None

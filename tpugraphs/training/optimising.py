@@ -6,16 +6,22 @@ import optax
 
 from tpugraphs.models.network import Weights
 
+_FAST = 100
+
 
 def adamw(rate: Any, weight_decay: float, clip_norm: float) -> Any:
-    """With clipping. Only matrices decay."""
+    """With clipping. Only matrices decay, and the few weights named `overall` learn faster."""
 
     def matrices(weights: Weights) -> dict[str, bool]:
         return {name: name.endswith((".kernel", ".embedding")) for name in weights}
 
+    def overall(weights: Weights) -> dict[str, bool]:
+        return {name: name.endswith(".overall") for name in weights}
+
     return optax.chain(
         optax.clip_by_global_norm(clip_norm),
         optax.adamw(rate, weight_decay=weight_decay, mask=matrices),
+        optax.masked(optax.scale(_FAST), overall),
     )
 
 

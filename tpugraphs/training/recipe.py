@@ -21,6 +21,13 @@ from tpugraphs.segment.history import SegmentSettings
 from tpugraphs.settings import RENAMED, Settings, flatten
 
 _LOSSES = ("pairwise_hinge", "pairwise_logistic", "list_mle", "mse")
+_BEFORE_THEY_EXISTED = {
+    "inputs.feature_version": 1,
+    "inputs.terms": False,
+    "inputs.pairs": False,
+    "model.attended": 0,
+    "training.failures": False,
+}
 _LARGEST_FILE = 1 << 20
 # Python's TOML parser takes quadratic memory in the parts of a key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -35,6 +42,7 @@ class TrainingSettings(Settings):
     dropout: float = Field(ge=0, lt=1)
     sign_dropout: float = Field(ge=0, le=1)
     free_cost: bool
+    failures: bool
     learning_rate: float = Field(gt=0)
     warmup: float = Field(ge=0, lt=1)
     cosine: bool
@@ -77,9 +85,13 @@ class Recipe(Settings):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     def continuing(self, begun: Mapping[str, Any] | None) -> "Recipe":
-        """Work that was `begun` before features had versions goes on with those of version 1."""
-        is_older = begun is not None and "inputs.feature_version" not in begun
-        return self.changed("inputs", feature_version=1) if is_older else self
+        """Work that was `begun` before a setting existed goes on as it was done then."""
+        recipe = self
+        for key, value in _BEFORE_THEY_EXISTED.items():
+            if begun is not None and key not in begun:
+                section, name = key.split(".")
+                recipe = recipe.changed(section, **{name: value})
+        return recipe
 
     def outcome_settings(self) -> dict[str, Any]:
         """By `section.key`, every setting on which the resulting weights can depend."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.data.configs import Configs, first_occurrences, option_table
+from tpugraphs.data.configs import Configs, concatenate, first_occurrences, option_table
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.reading import Pending
 from tpugraphs.data.loading import LazyRecords, each_record
@@ -19,6 +19,8 @@ from tpugraphs.errors import InputError, first_few, warn
 from tpugraphs.features.search import Signs, distinct_sample, read_signs
 from tpugraphs.progress import tracked
 from tpugraphs.training import devices
+
+_FAILURE = 2  # Times the slowest run.
 
 
 class ConfigList(NamedTuple):
@@ -75,6 +77,19 @@ class MeasuredConfigs:
         return ConfigList(
             record.id, record.graph, record.configs[self._rows[picked]], self.targets[picked]
         )
+
+
+def with_failures_last(read: Pending) -> Record:
+    """The record with a time for each failed config, which ranks it behind all that ran."""
+    record = read()
+    if record.failed is None or record.targets is None:
+        return record
+    slowest = np.full(len(record.failed), _FAILURE * np.nanmax(record.targets))
+    configs, targets = (
+        concatenate(record.configs, record.failed),
+        np.append(record.targets, slowest),
+    )
+    return Record(record.id, record.graph, configs, targets, path=record.path)
 
 
 class RecordCache:

@@ -27,7 +27,7 @@ from tpugraphs.training.records import RecordSummary, check_records
 from tpugraphs.training.run_folder import claimed, request
 
 _FEW_MEASUREMENTS = 1024
-_FREE_OF_THE_WEIGHTS = ("inputs.prune", "inputs.hops", "model.search_signs")
+_FREE_OF_THE_WEIGHTS = ("inputs.prune", "inputs.hops", "model.search_signs", "model.attended")
 _log = logging.getLogger(__name__)
 
 
@@ -69,7 +69,7 @@ def train(
         valid: held-out records. The weights that rank them best are the ones returned.
         init: a model to continue from, which is not changed. Its `inputs` and `model` settings
             take the place of the recipe's. Of those, `overrides` may change `inputs.prune`,
-            `inputs.hops` and `model.search_signs`.
+            `inputs.hops`, `model.search_signs` and `model.attended`.
         out: a folder for the model, its checkpoints and its logs. With one, Ctrl-C and SIGTERM
             save the run before they stop it. A second run in it at the same time is refused.
         overwrite: whether a model or an unfinished run in `out` may be replaced.

@@ -12,7 +12,7 @@ from tpugraphs.data.arrays import frozen
 from tpugraphs.data.configs import Configs, ConfigsLike, configs_for
 from tpugraphs.data.hlo.layouts import sample_configs
 from tpugraphs.data.loading import load
-from tpugraphs.data.record import Record
+from tpugraphs.data.record import Record, failures
 from tpugraphs.errors import InputError, first_few, warn
 from tpugraphs.tuning.measurement import LocalRunner
 from tpugraphs.tuning.runner import Runner, Trial
@@ -77,13 +77,12 @@ def collect(
 def record_of(
     name: str, space: SearchSpace, configs: Configs, trials: Sequence[Trial], runner: Runner
 ) -> Record:
-    if failures := Counter(trial.failure for trial in trials if trial.failure):
-        warn(
-            f"{name}: {failures.total()} of {len(trials)} configs failed: {first_few([*failures])}."
-        )
+    if causes := Counter(trial.failure for trial in trials if trial.failure):
+        warn(f"{name}: {causes.total()} of {len(trials)} configs failed: {first_few([*causes])}.")
     noise = frozen(np.array([trial.noise for trial in trials], float))
     runtimes = frozen(runner.runtimes(trials))
-    return Record(name, space.graph, configs, runtimes, measured_by=runner.device, noise=noise)
+    failed, device = failures(configs, runtimes), runner.device
+    return Record(name, space.graph, configs, runtimes, None, None, device, noise, failed)
 
 
 @contextmanager

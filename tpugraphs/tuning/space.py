@@ -10,14 +10,14 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from tpugraphs.data.arrays import AnyArray, frozen
-from tpugraphs.data.configs import Configs, ConfigsLike, configs_for
+from tpugraphs.data.configs import Configs, ConfigsLike, one_config
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo import messages
 from tpugraphs.data.hlo.layouts import complete, legal_options, sample_configs, shapes_of
 from tpugraphs.data.hlo.module import Module, axis_slots
 from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.errors import InputError, concerning, warn
-from tpugraphs.files import StrPath, read_versioned, write_versioned
+from tpugraphs.files import StrPath, read_versioned, require_free, write_versioned
 from tpugraphs.jax_internals import as_function, serialised_module, structure_checksum
 from tpugraphs.tuning.function import Signature, TracedFunction
 from tpugraphs.tuning.jax_internals import Axes, change_sites, site_of, tag_sites
@@ -118,6 +118,11 @@ class LayoutSpace:
         """
         return self._changed(self._changes(config))
 
+    def save(self, config: ConfigsLike, path: StrPath, *, overwrite: bool = False) -> None:
+        """Writes one config's layouts as JSON, for `load_tuned`. Nothing is measured or checked."""
+        require_free(path := Path(path).expanduser(), overwrite=overwrite)
+        write_choice(path, self, one_config(self.graph, config), {"estimated": False})
+
     def original(self, *args: Any) -> Any:
         """Calls the function as it was traced, with no layouts set."""
         return self._function.rebuilt(self._function.jaxpr)(*args)
@@ -133,13 +138,7 @@ class LayoutSpace:
         return rewrites_of(self._sites[site].equation, in_loop=self._sites[site].in_loop)
 
     def _changes(self, config: ConfigsLike) -> Changes:
-        rows = config if isinstance(config, Configs) else np.asarray(config)
-        if isinstance(rows, np.ndarray) and rows.ndim == 2:
-            rows = rows[None]
-        configs = configs_for(self.graph, rows, "config")
-        if len(configs) != 1:
-            raise InputError(f"expected one config, such as configs[0], not {len(configs)}.")
-        slots = np.asarray(configs, int).reshape(len(self._columns), 3, AXIS_SLOTS)
+        slots = np.asarray(one_config(self.graph, config), int).reshape(-1, 3, AXIS_SLOTS)
         layouts = {
             site: [*map(_layout, tensors, map(len, self._sites[site].shapes))]
             for site, tensors in zip(self._columns, slots, strict=True)

@@ -29,15 +29,15 @@ def test_it_follows_the_sample_and_makes_nothing_up_unasked(dataset, layout_mode
     sample.write_text("\n".join(["ID,TopConfigs", *rows]))
     with pytest.raises(tg.InputError, match=r"missing \(1 of tile:xla\): tile:xla:lost"):
         tg.submit(dataset, out, models, sample=sample)
-    with pytest.raises(tg.InputError, match="no tile model"):
-        tg.submit(dataset, out, models)
     assert not out.exists()
 
-    with pytest.warns(UserWarning, match="2 rows have a made-up order|has no row for them"):
+    with pytest.warns(UserWarning, match="1 rows have a made-up order|has no row for them"):
         table = tg.submit(dataset, out, models, sample=sample, fill_missing=True)
-    assert list(table.filled) == [True, True, False]
+    assert list(table.filled) == [False, True, False]
     first, lost, ranked = orders(out).values()
-    assert (first, lost, sorted(ranked)) == ([0, 1, 2, 3, 4], [4, 2], list(range(20)))
+    assert (lost, sorted(ranked)) == ([4, 2], list(range(20)))
+    kernel = tg.load(next(dataset.glob("npz/tile/xla/test/hidden4.npz")))
+    assert first == tg.CostModel.pretrained("tile").rank(kernel.graph, kernel.configs, 5).tolist()
 
 
 def test_an_interrupted_run_resumes_unless_the_model_changed(

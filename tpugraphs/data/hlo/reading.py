@@ -11,6 +11,7 @@ import numpy as np
 from tpugraphs import jax_internals
 from tpugraphs.data.arrays import frozen
 from tpugraphs.data.configs import Configs, configs_for
+from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo import messages
 from tpugraphs.data.hlo.layouts import legal_options, sample_configs
 from tpugraphs.data.hlo.module import Module, axis_slots, holds_instructions, summarised
@@ -128,18 +129,30 @@ def tuning_record(data: Any, kind: Kind, name: str) -> Record:
     runtimes = frozen(np.array([run.profile.compute_time_ns for run in runs], float))
 
     graph = Module(data.module).graph(list(data.configurable) if kind == "layout" else None)
-    if kind == "layout":
-        configs = _layout_configs(runs, len(data.configurable))
-    else:
-        rows = np.reshape([_tile_features(run.tile.sizes) for run in runs], (-1, TILE_FEATURES))
-        configs = configs_for(graph, rows, "a tile size")
+    configs = _configs_of(runs, graph)
+    tried = [run for run in data.runs if run.failed and _states_a_config(run, graph)]
+    failed = _configs_of(tried, graph) if tried else None
+    defaults = np.flatnonzero([run.is_default for run in runs])[:1]
+    marked = configs[defaults] if len(defaults) else None
     if not timed:
-        return Record(name, graph, configs)
-    defaults = runtimes[[run.is_default for run in runs]]
+        return Record(name, graph, configs, failed=failed, marked_default=marked)
     normalizers = None
     if kind == "tile" and len(defaults):
-        normalizers = frozen(np.full(len(runs), defaults[0]))
-    return Record(name, graph, configs, runtimes, normalizers)
+        normalizers = frozen(np.full(len(runs), runtimes[defaults[0]]))
+    return Record(name, graph, configs, runtimes, normalizers, failed=failed, marked_default=marked)
+
+
+def _states_a_config(run: Any, graph: Graph) -> bool:
+    if graph.node_config_ids is None:
+        return run.HasField("tile")
+    return len(run.layout.layouts.nodes) == len(graph.node_config_ids)
+
+
+def _configs_of(runs: Sequence[Any], graph: Graph) -> Configs:
+    if graph.node_config_ids is not None:
+        return _layout_configs(runs, len(graph.node_config_ids))
+    rows = np.reshape([_tile_features(run.tile.sizes) for run in runs], (-1, TILE_FEATURES))
+    return configs_for(graph, rows, "a tile size")
 
 
 def _tile_features(sizes: Any) -> list[float]:

@@ -1,7 +1,15 @@
 """A learned cost model for TPU/XLA graphs. A lower score means faster, everywhere.
 
-The names listed here are the public interface. They load on first use, so that reading a file
-does not import JAX.
+The public interface is the names in the `__all__` of `tpugraphs`, `tg.layers`, `tg.losses` and
+`tg.metrics`, and their members without a leading underscore. Other modules are internal. The names
+load on first use, so that reading a file does not import JAX.
+
+Bad input raises `tg.InputError`, a `ValueError`. Warnings are `UserWarning`s, and notices go to the
+logger `tpugraphs`. Each plot is a Matplotlib `Figure`, and needs no screen.
+
+The library leaves no global state changed, and works inside your `jax.set_mesh` and under strict
+promotion. Its networks run outside that mesh, in 32 bits. To compile once per machine and not once
+per process, set JAX's `jax_compilation_cache_dir`, as the commands do.
 """
 
 import importlib

@@ -8,7 +8,7 @@ from benchmarks import recordings
 from tests.manual import ROOT
 from tpugraphs.timing import calibration, families
 
-LLAMA = f"{ROOT}/examples/llama.py:train_step"
+LLAMA = "llama-1b"
 STORED = ROOT / "tests/stored/calibration-1"
 OWN = """
 import jax.numpy as jnp
@@ -63,7 +63,9 @@ def test_the_terminal_shows_the_total_the_split_and_the_top_kernels(run):
         (f"estimate {LLAMA} --mesh data=64", "this machine has"),
         (f"estimate {LLAMA} --mesh data=2,data=2", "each axis once"),
         (f"estimate {LLAMA} --device tpu-v5e", "takes a mesh"),
-        (f"estimate {ROOT}/examples/llama.py", "name the function too"),
+        (f"estimate {LLAMA} --device tpu-v5e --mesh x=4", "the axes data and model"),
+        (f"estimate {LLAMA} --device tpu-v5e:1x3 --mesh data=3,model=1", "llama-1b: raised"),
+        (f"estimate {ROOT}/examples/autotune.py", "name the function too"),
         ("estimate nothing.hlo", "nothing.hlo: no such"),
         ("estimate mlp-small --plot a.txt", "ends in .png"),
         (f"estimate mlp-small --model {STORED}/../model-1-tile", "one that ranks configs"),

@@ -3,39 +3,51 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import tpugraphs
 from tpugraphs.cli import comparing, data, kaggle, ranking, timing, training, tuning
 from tpugraphs.cli.output import NoticeHandler, report_failure, show_warning
 
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Time and memory of a JAX program": [timing.estimate, comparing.compare, timing.calibrate],
+    "Faster forms of a JAX function": [tuning.tune, tuning.collect, tuning.demo],
+    "Records and profiles": [data.download, data.inspect, data.convert],
+    "Training and ranking": [
+        training.train,
+        ranking.evaluate,
+        training.crossval,
+        ranking.rank,
+        ranking.explain,
+    ],
+    "The Kaggle contest": [kaggle.submit, kaggle.score],
+}
+
+
+class _GroupedByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job, commands in COMMANDS.items():
+            names = [command.__name__ for command in commands]
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names]
+                )
+
+
 app = typer.Typer(
+    cls=_GroupedByJob,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    timing.estimate,
-    comparing.compare,
-    timing.calibrate,
-    tuning.demo,
-    data.download,
-    data.inspect,
-    training.train,
-    ranking.rank,
-    ranking.evaluate,
-    ranking.explain,
-    training.crossval,
-    kaggle.submit,
-    kaggle.score,
-    data.convert,
-    tuning.collect,
-    tuning.tune,
-):
+for command in chain(*COMMANDS.values()):
     app.command()(command)
 
 
@@ -52,7 +64,11 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Predict how long XLA programs take, and which of their layouts and tiles are fast."""
+    """Predict how long XLA programs take, and which shardings, layouts and tiles are fast.
+
+    \b
+    Try: tpugraphs estimate llama-8b --device tpu-v6e:4x4 --mesh data=8,model=2
+    """
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

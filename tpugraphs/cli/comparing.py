@@ -14,7 +14,7 @@ import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
 from tpugraphs.cli.output import notice, print_json, print_table, printable, shortened
-from tpugraphs.cli.timing import Slice, TimeModelFolder, prepare_picture, save_picture
+from tpugraphs.cli.timing import SHARDED_HELP, Slice, TimeModelFolder, prepare_picture, save_picture
 from tpugraphs.errors import InputError
 from tpugraphs.timing.units import duration, size
 
@@ -27,7 +27,8 @@ def compare(
         str,
         Argument(
             metavar="FILE.py:BUILD",
-            help="Takes a value of each option, and any mesh, and returns (function, args).",
+            help="Takes a value of each option, and any mesh, and returns (function, args). Or "
+            f"{SHARDED_HELP}, with the options remat, batch and length.",
         ),
     ],
     option: Annotated[
@@ -74,7 +75,7 @@ def compare(
 ) -> None:
     """Rank a program's shardings and other variants. The same command resumes."""
     from tpugraphs.models.storage import require_unclaimed
-    from tpugraphs.tuning.programs import FileFunction
+    from tpugraphs.tuning.programs import SHARDED, FileFunction, sharded_build
 
     values, axes = _options(option or []), _axes(mesh) if mesh is not None else None
     prepare_picture(plot)
@@ -82,7 +83,7 @@ def compare(
         raise InputError("--save-model writes what was measured. Add --measure K.")
     if save_model:
         require_unclaimed(save_model.expanduser(), overwrite=overwrite)
-    build = FileFunction.named(target)
+    build = sharded_build(target) if target in SHARDED else FileFunction.named(target)
     if measure:  # Each that is measured is compiled several times.
         use_compilation_cache()
     found = tg.compare(

@@ -8,13 +8,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from tpugraphs.cli import options, profiles
-from tpugraphs.cli.output import figure, notice, print_json, print_table, printable
+from tpugraphs.cli.output import figure, named_rows, notice, print_json, print_table, printable
 from tpugraphs.progress import tracked
 
 _COLUMNS = {
     "nodes": ("nodes", ","),
-    "edges": ("edges", ","),
-    "configurable": ("configurable", ","),
+    "configurable": ("config nodes", ","),
     "kept_share": ("kept", ".0%"),
     "configs": ("configs", ","),
     "distinct": ("distinct", ","),
@@ -73,7 +72,7 @@ def inspect(
     skip_bad: options.SkipBad = False,
     as_json: options.Json = False,
 ) -> None:
-    """Describe records or profiles, and warn of labels that cannot be trusted."""
+    """Describe records or profiles, and warn of doubtful labels."""
     if profiles.are_profiles(paths, None):
         profiles.refuse(collection=collection, split=split)
         profiles.inspect(paths, skip_bad, as_json)
@@ -89,18 +88,19 @@ def inspect(
 
 
 def _print(graphs: list[dict[str, Any]]) -> None:
+    first, names = named_rows("graph", [graph["id"] for graph in graphs])
     print_table(
-        ["graph", *(title for title, _ in _COLUMNS.values())],
+        [first, *(title for title, _ in _COLUMNS.values())],
         (
-            [graph["id"], *(figure(graph[key], style) for key, (_, style) in _COLUMNS.items())]
-            for graph in graphs
+            [name, *(figure(graph[key], style) for key, (_, style) in _COLUMNS.items())]
+            for name, graph in zip(names, graphs, strict=True)
         ),
     )
     opcodes: Counter[str] = sum((Counter(graph["opcodes"]) for graph in graphs), Counter())
-    shares = [f"{name} {count / opcodes.total():.0%}" for name, count in opcodes.most_common(6)]
+    shares = [f"{name} {count / opcodes.total():.0%}" for name, count in opcodes.most_common(3)]
     print(
-        "\nkept: nodes left by pruning. noise: deviation between runs of one config. "
-        "spread: slowest / fastest."
+        "\nconfig nodes: those that a config lays out. kept: nodes left by pruning."
+        "\nnoise: deviation between runs of one config. spread: slowest / fastest."
         f"\nCommonest of {len(opcodes)} opcodes: {', '.join(shares)}."
     )
     if unlabelled := sum(not graph["labelled"] for graph in graphs):

@@ -2,16 +2,20 @@
 
 import json
 import logging
+import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
 from tpugraphs.errors import DivergenceError, InputError, is_out_of_memory
 from tpugraphs.progress import console
+
+_WHOLE_LINES = 10_000  # The width for a pipe.
 
 
 class NoticeHandler(logging.Handler):
@@ -65,16 +69,30 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart: int = 0) -> None:
     """The first column is text and the rest are figures. The `last_apart` rows sum up."""
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
+    output = Console(markup=False, highlight=False, emoji=False)
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    cells = [[*map(printable, row)] for row in rows]
     for index, title in enumerate(header):
         table.add_column(title, justify="right" if index else "left", overflow="fold")
-    rows = list(rows)
-    for index, row in enumerate(rows, start=1):
-        table.add_row(*map(printable, row), end_section=index == len(rows) - last_apart)
-    output = Console(markup=False, highlight=False, emoji=False)
+    for index, row in enumerate(cells, start=1):
+        table.add_row(*row, end_section=index == len(cells) - last_apart)
+    natural = output.measure(table, options=output.options.update_width(_WHOLE_LINES)).maximum
     if not output.is_terminal:
-        output.width = 10_000  # A pipe gets whole lines.
+        output.width = _WHOLE_LINES
+    elif natural > output.width:
+        # Titles give way first, and then the names. Figures and words stay whole.
+        for index, column in enumerate(table.columns[1:], start=1):
+            texts = [*header[index].split(), *(row[index] for row in cells if index < len(row))]
+            column.max_width = column.min_width = max(map(cell_len, texts), default=0)
     output.print(table)
+
+
+def named_rows(title: str, names: Sequence[str]) -> tuple[str, list[str]]:
+    """A first column for a terminal, where a collection that all ids share goes into the title."""
+    collections = {name.rpartition(":")[0] for name in names}
+    if len(collections) != 1 or not sys.stdout.isatty() or not (shared := collections.pop()):
+        return title, [*names]
+    return f"{title} of {printable(shared)}", [name.rpartition(":")[2] for name in names]
 
 
 def metric_titles(figures: dict[str, Any]) -> list[str]:
@@ -85,10 +103,6 @@ def metric_cells(figures: dict[str, Any]) -> list[str]:
     """A row's figures, from its JSON form."""
     shares = [figure(figures[name], ".3f") for name in ("kendall_tau", "opa")]
     return shares + [figure(value, ".1%") for value in figures["slowdown"].values()]
-
-
-def milliseconds(nanoseconds: int | None) -> str:
-    return figure(nanoseconds and nanoseconds / 1e6, ".3f")
 
 
 def figure(value: float | None, style: str) -> str:

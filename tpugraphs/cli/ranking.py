@@ -13,6 +13,7 @@ from tpugraphs.cli import options, profiles
 from tpugraphs.cli.output import (
     metric_cells,
     metric_titles,
+    named_rows,
     notice,
     print_json,
     print_table,
@@ -44,7 +45,7 @@ def rank(
     spread: Annotated[bool, Option("--spread", help="Also give how unsure each score is.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List each record's configs, fastest first, by their index in its file."""
+    """List each record's configs, fastest first. A config is an index into its file."""
     from tpugraphs.data.loading import each_record, of_kind
 
     records = options.records(paths, collection, split)
@@ -121,7 +122,7 @@ def evaluate(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a model's ranking of records, or its times for profiles, with what was measured."""
+    """Compare a model's ranks or times with what was measured."""
     if profiles.are_profiles(paths, device, model):
         profiles.refuse(
             network=network, feature=features, collection=collection, split=split, indices=indices
@@ -133,9 +134,10 @@ def evaluate(
 
     import pandas as pd
 
-    from tpugraphs.data.loading import of_kind
+    from tpugraphs.data.loading import evaluation_split, of_kind
     from tpugraphs.evaluation import report
 
+    records = evaluation_split(of_kind(records, choose.kind))
     used, untrained = [], []
 
     def score(record: "tg.Record") -> "report.Scored":
@@ -174,17 +176,14 @@ def evaluate(
         means.append(["the same model, untrained", "", *metric_cells(result["untrained"])])
     if references:
         rules = tg.evaluate_references(
-            of_kind(records, choose.kind),
-            indices=indices or None,
-            skip_bad=skip_bad,
-            progress=True,
+            records, indices=indices or None, skip_bad=skip_bad, progress=True
         )
         result["references"] = {
             name: {"graphs": len(rows), **report.as_json(rows[metrics].mean())}
             for name, rows in rules.groupby("reference", sort=False)
         }
         means += [
-            [f"reference: {name}, mean of {mean['graphs']}", "", *metric_cells(mean)]
+            [f"reference: {name}{_of_some(mean['graphs'], len(table))}", "", *metric_cells(mean)]
             for name, mean in result["references"].items()
         ]
     if plots:
@@ -195,10 +194,18 @@ def evaluate(
     if as_json:
         print_json(result)
         return
-    rows = [[row["id"], f"{row['configs']:,}", *metric_cells(row)] for row in result["graphs"]]
-    print_table(["graph", "configs", *metric_titles(result["mean"])], rows + means, len(means))
+    first, names = named_rows("graph", [row["id"] for row in result["graphs"]])
+    rows = [
+        [name, f"{row['configs']:,}", *metric_cells(row)]
+        for name, row in zip(names, result["graphs"], strict=True)
+    ]
+    print_table([first, "configs", *metric_titles(result["mean"])], rows + means, len(means))
     counts = [f"{name} ({count:,} of {len(used):,})" for name, count in Counter(used).items()]
     print(printable(f"Ranked by the model {' or '.join(counts)}."))
+
+
+def _of_some(count: int, graphs: int) -> str:
+    return f", mean of {count}" if count != graphs else ""
 
 
 def explain(

@@ -23,6 +23,7 @@ _ROUTES = {
 }
 _PICTURES = (".png", ".svg", ".pdf")
 _UNKNOWN_SHOWN = 5
+SHARDED_HELP = "a built-in training step: llama-1b, llama-8b or llama-70b"
 
 Slice = Annotated[
     str | None,
@@ -47,7 +48,9 @@ def estimate(
     target: Annotated[
         str,
         Argument(
-            metavar="TARGET", help=f"{TARGET_HELP} Or an HLO or StableHLO file, or a dump folder."
+            metavar="TARGET",
+            help=f"{TARGET_HELP} With --mesh, also {SHARDED_HELP}. Or an HLO or StableHLO file, or "
+            "a dump folder.",
         ),
     ],
     device: Slice = None,
@@ -67,7 +70,7 @@ def estimate(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Predict a program's time and memory, kernel by kernel, without running it."""
+    """Predict a program's time and memory, without running it."""
     from tpugraphs.timing.devices import slice_named
 
     if device:
@@ -119,9 +122,9 @@ def _estimated(
     import jax
 
     from tpugraphs.timing.sources import mesh_for
-    from tpugraphs.tuning.programs import BUILT_IN, load_target, running_users_code, target_name
+    from tpugraphs.tuning.programs import is_built_in, load_target, running_users_code, target_name
 
-    if target not in BUILT_IN and (Path(target).expanduser().exists() or ":" not in target):
+    if not is_built_in(target) and (Path(target).expanduser().exists() or ":" not in target):
         if target.endswith(".py"):
             raise InputError(f"{target}: name the function too, as in {target}:name.")
         if axes or arguments:
@@ -182,7 +185,7 @@ def calibrate(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Profile programs on this machine, and fit a time model. The same command resumes."""
+    """Fit a time model to this machine. The same command resumes."""
     if not 0 < minutes <= 24 * 60 or seed < 0:
         raise InputError("give --minutes above 0 and up to 1,440, and a --seed from 0 up.")
     from tpugraphs.timing import calibration

@@ -118,7 +118,7 @@ def train(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a ranking model on labelled records, or a time model on profiles."""
+    """Train a ranking model on records, or a time model on profiles."""
     if profiles.are_profiles(paths, device, init):
         profiles.refuse(collection=collection, split=split, valid=valid, resume=resume)
         profiles.refuse(
@@ -215,7 +215,7 @@ def crossval(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a recipe, or a time model, on programs left out of training."""
+    """Judge a recipe, or a time model, on programs left out."""
     if profiles.are_profiles(paths, device):
         profiles.refuse(collection=collection, split=split)
         profiles.refuse(

@@ -10,9 +10,10 @@ from typer import Argument, Option
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import figure, milliseconds, print_json, print_table, printable
+from tpugraphs.cli.output import figure, print_json, print_table, printable
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder, require_free
+from tpugraphs.timing.units import duration
 
 TARGET_HELP = (
     "file.py:name, where name() returns (function, args); or a built-in program: mlp, cnn or "
@@ -49,7 +50,8 @@ def prepare_for(estimate: str | None) -> None:
 
 
 def cost(value: int | None, estimated: bool) -> str:
-    return figure(value, ",.0f") if estimated else milliseconds(value)
+    """Of estimated cycles, or else of nanoseconds."""
+    return figure(value, ",.0f") if estimated else duration(value and value / 1e9)
 
 
 def source(measured_by: str, estimated: bool) -> str:
@@ -71,7 +73,7 @@ def collect(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure layouts of JAX functions on this machine, as records to train on."""
+    """Measure layouts of JAX functions here, as records to train on."""
     prepare_for(estimate)
     from tpugraphs.tuning.collection import NothingToConfigureError, save_collected
     from tpugraphs.tuning.programs import BUILT_IN, load_target, running_users_code, target_name
@@ -129,9 +131,9 @@ def _figures(record: "tg.Record") -> dict[str, Any]:
 def _print_records(results: list[dict[str, Any]]) -> None:
     if measured := [result for result in results if result["path"]]:
         times, estimated = ["default", "fastest", "slowest"], measured[0]["estimated"]
-        unit, title = ("cycles", "estimated cycles") if estimated else ("ns", "ms")
+        unit, title = ("cycles", " (estimated cycles)") if estimated else ("ns", "")
         print_table(
-            ["record", "configs", "failed", *(f"{time} ({title})" for time in times), "noise"],
+            ["record", "configs", "failed", *(time + title for time in times), "noise"],
             (
                 [
                     *(str(result[key]) for key in ("path", "configs", "failed")),
@@ -172,7 +174,7 @@ def tune(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Search for faster layouts and rewrites of a JAX function. The same command resumes."""
+    """Search for faster layouts and rewrites of a function. The same command resumes."""
     prepare_for(estimate)
     from tpugraphs.evaluation import report
     from tpugraphs.tuning.programs import load_target, running_users_code, target_name
@@ -215,7 +217,7 @@ def _print_trials(result: dict[str, Any]) -> None:
     sound = sorted((row for row in others if not row["failure"]), key=lambda row: -row["speedup"])
     key = "estimated_cycles" if estimated else "runtime_ns"
     print_table(
-        ["trial", "estimated cycles" if estimated else "time (ms)", "speed-up"],
+        ["trial", "estimated cycles" if estimated else "time", "speed-up"],
         (
             [
                 f"{row['trial']}{' (default)' * (row is default)}{' (chosen)' * row['chosen']}",
@@ -239,7 +241,7 @@ def demo(
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Measure small programs here, train on them, and rank one that was left out."""
+    """Measure small programs, train, and rank one that was left out."""
     unused = (path for number in count(1) if not (path := Path(f"runs/demo-{number}")).exists())
     folder = out.expanduser() if out else next(unused)
     if (folder / "model" / "model.json").exists():
@@ -258,14 +260,14 @@ def demo(
             str(place),
             f"{row['config']}" + " (default)" * (row["config"] == 0),
             f"{row['score']:.2f}",
-            milliseconds(row["runtime_ns"]),
+            cost(row["runtime_ns"], estimated=False),
             str(row["measured_rank"]),
         ]
         for place, row in enumerate(result["configs"], start=1)
     ]
     print(f"\nLayouts of {result['left_out']}, which the model never saw:\n")
     print_table(
-        ["predicted rank", "config", "score", "measured (ms)", "measured rank"],
+        ["predicted rank", "config", "score", "measured", "measured rank"],
         rows if len(rows) <= 8 else [*rows[:5], ["..."], *rows[-3:]],
     )
     untrained = result["untrained_kendall_tau"]

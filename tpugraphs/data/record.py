@@ -51,6 +51,7 @@ class Record:
 
     Attributes:
         id: the Kaggle ID where the path tells the collection, else the file's stem.
+        graph, configs: the program, and its configs in the file's order, repeats included.
         runtimes: `[configs]` float64, which holds the dataset's nanoseconds exactly. NaN marks a
             config with no time. None when the record is unlabelled.
         normalizers: `[configs]`, what a tile kernel's runtimes are divided by, or None.

@@ -1,4 +1,4 @@
-"""The programs that a command line can name: nine small built-in ones, or `file.py:name`."""
+"""The programs that a command line can name: a built-in one, or `file.py:name`."""
 
 import inspect
 import sys
@@ -75,6 +75,14 @@ BUILT_IN: dict[str, Callable[[], Program]] = {
     "attention-medium": partial(attention, 8, 96, 96, 4),
     "attention-large": partial(attention, 4, 192, 128, 8),
 }
+# Each takes a mesh. They are for estimating, and too large to run.
+SHARDED = ("llama-1b", "llama-8b", "llama-70b")
+
+
+def sharded_build(target: str) -> Callable[..., Program]:
+    from tpugraphs.tuning import llama  # Flax and Pallas take a second to import.
+
+    return partial(llama.train_step, size=target.removeprefix("llama-"))
 
 
 @dataclass(frozen=True)
@@ -104,13 +112,19 @@ class FileFunction:
         return self.__wrapped__(**keywords)
 
 
+def is_built_in(target: str) -> bool:
+    return target in BUILT_IN or target in SHARDED
+
+
 def target_name(target: str) -> str:
     """What its record is called. Also refuses a target that cannot be one, before any work."""
-    if target in BUILT_IN:
+    if is_built_in(target):
         return target
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
-        raise InputError(f"{target}: give file.py:name, or one of: {', '.join(BUILT_IN)}.")
+        raise InputError(
+            f"{target}: give file.py:name, or one of: {', '.join([*BUILT_IN, *SHARDED])}."
+        )
     if not Path(file).expanduser().is_file():
         raise InputError(f"{file}: no such file. Check the path.")
     return f"{Path(file).stem}.{name}"
@@ -121,6 +135,10 @@ def load_target(target: str, arguments_name: str | None, mesh: Mesh | None = Non
 
     Whichever of them makes the args takes nothing, or else the `mesh`.
     """
+    if target in SHARDED:
+        if mesh is None:
+            raise InputError("takes a mesh. Give one to estimate, as in --mesh data=8,model=2.")
+        return sharded_build(target)(mesh)
     if target in BUILT_IN:
         if mesh is not None:
             raise InputError("is not sharded, so it takes no --mesh. Give your own file.py:name.")
@@ -154,7 +172,7 @@ def running_users_code(target: str) -> Iterator[None]:
         except InputError:
             raise
         except (Exception, SystemExit) as error:
-            if target in BUILT_IN:
+            if target in BUILT_IN:  # A sharded one can fail on the user's mesh.
                 raise
             file = Path(target.rpartition(":")[0]).expanduser().resolve()
             frames = traceback.extract_tb(error.__traceback__)

@@ -11,6 +11,7 @@ from tpugraphs.data.hlo.shapes import Shape, leaf_offset, leaves, shape_of
 
 _NOTHING = shape_of("token", ())
 _LIBRARIES = (b"site-packages", b"dist-packages")
+_BUILT_IN_PROGRAMS = (b"tpugraphs/tuning/llama.py", b"tpugraphs/tuning/programs.py")
 
 
 @dataclass(eq=False, slots=True)
@@ -107,6 +108,10 @@ def _offset(element: Op) -> int:
         raise computations.damaged(element.proto, "takes a value that its tuple lacks") from error
 
 
+def _is_of_a_library(file: bytes) -> bool:
+    return any(name in file for name in _LIBRARIES) and not file.endswith(_BUILT_IN_PROGRAMS)
+
+
 def _source_finder(stacks: Any) -> Callable[[Any], str | None]:
     """An op is blamed on the innermost line of its stack that is not in an installed library."""
 
@@ -122,7 +127,7 @@ def _source_finder(stacks: Any) -> Callable[[Any], str | None]:
                 break
             lines.append((stacks.files[location.file - 1], location.line))
             number = frame.parent
-        own = [line for line in lines if not any(name in line[0] for name in _LIBRARIES)]
+        own = [line for line in lines if not _is_of_a_library(line[0])]
         return next((f"{text(file)}:{line}" for file, line in own or lines), None)
 
     def source_of(metadata: Any) -> str | None:

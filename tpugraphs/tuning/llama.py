@@ -1,6 +1,6 @@
 """A sharded training step of a Llama-style model, with nothing allocated.
 
-    tpugraphs estimate examples/llama.py:train_step --device tpu-v5e:4x4 --mesh data=8,model=2
+    tpugraphs estimate llama-8b --device tpu-v6e:4x4 --mesh data=8,model=2
 
 It has Flax layers under a scan, rematerialisation, Adam, and a Pallas kernel.
 """
@@ -16,6 +16,8 @@ from flax import nnx
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+from tpugraphs.errors import InputError
 
 
 class Size(NamedTuple):
@@ -127,6 +129,10 @@ def split(x: Array, spec: P) -> Array:
 def train_step(
     mesh: Mesh, size: str = "1b", remat: str = "full", batch: int = 32, length: int = 2048
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    if {*mesh.axis_names} != {"data", "model"}:
+        raise InputError("its mesh has the axes data and model, as in --mesh data=8,model=2.")
+    if remat not in POLICIES:
+        raise InputError(f"remat is one of: {', '.join(POLICIES)}.")
     structure, weights = nnx.split(nnx.eval_shape(lambda: Llama(SIZES[size], remat, nnx.Rngs(0))))
     optimiser = optax.adamw(1e-4)
 
@@ -147,8 +153,5 @@ def train_step(
     state = jax.tree.map_with_path(sharded, (weights, jax.eval_shape(optimiser.init, weights)))
     tokens = jax.ShapeDtypeStruct((batch, length), jnp.int32, sharding=NamedSharding(mesh, TOKENS))
     kept = jax.tree.map(lambda leaf: leaf.sharding, state)
-    return jax.jit(step, donate_argnums=(0, 1), out_shardings=(*kept, None)), (
-        *state,
-        tokens,
-        tokens,
-    )
+    jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=(*kept, None))
+    return jitted, (*state, tokens, tokens)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-tfgnn test-tpu test-lowest test-newest test-install speed lint pretrained
+.PHONY: install demo docs test test-tfgnn test-tpu test-lowest test-newest test-install speed lint pretrained
 
 install: .venv/installed
 
@@ -13,6 +13,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/tpugraphs demo
+
+docs: install
+	$(BIN)/python -m docs.write_api
 
 # The tests' graphs take longer to compile than to run, so LLVM is told not to optimise.
 test: install

@@ -16,10 +16,10 @@ from tpugraphs.training import run
 from tpugraphs.tuning import collection, space, tuner
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need the network, a cluster or minutes. Other tests run them; here they are only parsed.
 _PARSED_ONLY = re.compile(
-    r"^tpugraphs (download|demo|calibrate|\w+ examples/)|--distributed|--coordinator-address"
+    r"^tpugraphs (download|demo|calibrate|\w+ llama-)|--distributed|--coordinator-address"
 )
 _EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
 

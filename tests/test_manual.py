@@ -4,6 +4,7 @@ import pytest
 from typer.main import get_command
 
 import tpugraphs as tg
+from docs import write_api
 from tests.manual import PAGES, ROOT, run_examples
 from tpugraphs import cli
 
@@ -33,4 +34,18 @@ def test_every_public_name_and_flag_is_in_the_manual():
     flags = [p.opts[0] for c in commands.values() for p in c.params if p.opts[0].startswith("--")]
     words = [*tg.__all__, *(f"tpugraphs {name}" for name in commands), *flags]
     assert [word for word in words if word not in manual.replace("--no-", "--")] == []
-    assert all(f"docs/{page.name}" in (ROOT / "README.md").read_text() for page in PAGES[1:])
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert write_api.PAGE.read_text() == write_api.page(), "run `make docs`"
+    assert all(f"### tg.{name}\n" in write_api.page() for name in tg.__all__)
+
+
+def test_help_lists_each_command_once_under_its_job(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main(["--help"])
+    _, first, rest = capsys.readouterr().out.partition("Time and memory of a JAX program:\n")
+    assert first
+    assert re.findall(r"^  (\w+)  ", rest, re.M) == [*get_command(cli.app).commands]

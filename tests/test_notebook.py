@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 import tpugraphs as tg
@@ -34,8 +35,20 @@ def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch
     assert len(tg.score(submission, tmp_path / "data")) == 6
 
 
-def test_it_uses_only_the_public_interface_and_holds_no_outputs():
-    cells = [cell for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
+def test_a_profile_changes_the_estimates_of_the_other(tmp_path, monkeypatch, compiled_once):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(NOTEBOOK.with_stem("estimate"), 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("assert not {*before} & {*after}"))
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "on tpu-v6e takes" in outputs[0].text
+    assert "image/png" in outputs[1].data
+
+
+@pytest.mark.parametrize("name", ["evaluation", "estimate"])
+def test_each_uses_only_the_public_interface_and_holds_no_outputs(name):
+    path = NOTEBOOK.with_stem(name)
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     code = "\n".join(cell.source for cell in cells)
     assert set(re.findall(r"\btg\.(\w+)", code)) <= set(tg.__all__)
     assert not re.search(r"from tpugraphs|import tpugraphs\.|\._\w", code)

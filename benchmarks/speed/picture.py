@@ -1,4 +1,4 @@
-"""The README's picture, from the figures that `compare` has kept.
+"""The picture in docs/results.md, from the figures that `compare` has kept.
 
 python -m benchmarks.speed.picture WORK_FOLDER docs/speed.png
 """

@@ -13,7 +13,7 @@ from tpugraphs.models.model import with_chunker
 from tpugraphs.sharing.states import Chunker, dense_states
 from tpugraphs.training.step import Trainer
 
-WIDE = {"width": 144, "attention": True}  # As many weights as the peer has.
+WIDE = {"width": 144, "attention": True}  # About as many weights as the peer has.
 
 _load = cache(tg.load)
 

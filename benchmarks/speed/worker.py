@@ -15,7 +15,7 @@ from benchmarks.commands import resident_bytes
 
 Ask = Callable[..., dict[str, Any]]
 
-MOST_BYTES = 8 << 30  # An allocator that never gives memory back could otherwise take the machine.
+MOST_BYTES = 16 << 30  # An allocator that never gives memory back could otherwise take it all.
 
 
 def serve(**jobs: Callable[..., Mapping[str, Any]]) -> None:

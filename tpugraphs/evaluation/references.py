@@ -30,7 +30,8 @@ def evaluate_references(
     """As `evaluate`, with a row for each graph and each `reference` that applies to it.
 
     - "random": the expected figures of a random order.
-    - "default": the compiler's choice first, and the rest at random, where it is known.
+    - "default": the compiler's choice first, and the rest at random. That is the record's
+      `default_config`, or else its most repeated config, if any is repeated.
     - "popular options": configs whose options are common among the candidates come first.
     - "analytic": the time lost to padding and copies. For layout only.
     - "ridge": ridge regression on one-hot options. It alone takes measurements of the graph itself,
@@ -63,7 +64,10 @@ def _references(record: Record) -> Iterator[tuple[str, AnyArray, AnyArray]]:
     configs, targets = record.configs, np.asarray(record.targets)
     firsts = first_occurrences(configs)
     yield "random", np.zeros(len(configs)), targets
-    if (default := record.default_config) is not None:
+    default, repeats = record.default_config, np.bincount(firsts)
+    if default is None and record.kind == "layout" and repeats.max() > 1:
+        default = int(repeats.argmax())
+    if default is not None:
         yield "default", 1.0 * (firsts != default), targets
     if record.kind == "tile":
         return

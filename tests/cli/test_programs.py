@@ -11,6 +11,7 @@ from scipy.stats import kendalltau
 
 import tpugraphs as tg
 from tests.generated import assert_same_scores
+from tpugraphs.timing.units import duration
 from tpugraphs.tuning import demo, programs
 
 FILE = """
@@ -50,7 +51,7 @@ def test_collected_records_train(run):
     assert (mine["configs"], mine["failed"], built_in["id"]) == (4, 0, "mlp-small")
     assert "nothing to configure" in plain["note"]
     assert [record.measured_by for record in tg.load_all("data")] == [mine["measured_by"]] * 2
-    assert f"{mine['default_ns'] / 1e6:.3f}" in run(line).out
+    assert duration(mine["default_ns"] / 1e9) in run(line).out
     assert run("train data --out model --steps 2 --set width=8").err == ""
 
 

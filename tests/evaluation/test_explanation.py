@@ -25,7 +25,7 @@ def test_the_parts_add_up_to_the_difference_in_score(settings, tile_model):
         table = tg.explain(model, record.graph, record.configs, config, against)
         expected = scores[config] - scores[against]
         # tgraph's scores lie close together near 1, where float32 is that coarse.
-        tolerance = max(1e-3 * scores.std(), np.finfo(np.float32).eps)
+        tolerance = max(1e-3 * scores.std(), float(np.finfo(np.float32).eps))
         assert table.difference.sum() == pytest.approx(expected, abs=tolerance)
         assert table.difference.abs().is_monotonic_decreasing
         assert table.node.is_unique

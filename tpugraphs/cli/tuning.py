@@ -236,8 +236,8 @@ def demo(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="An empty folder. By default, runs/demo-N.")
     ] = None,
-    configs: Annotated[int, Option(metavar="N", min=4, help="Layouts of each program.")] = 32,
-    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 300,
+    configs: Annotated[int, Option(metavar="N", min=4, help="Layouts of each program.")] = 12,
+    steps: Annotated[int, Option(metavar="N", min=1, help="Training steps.")] = 100,
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:

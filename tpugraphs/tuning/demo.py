@@ -20,7 +20,7 @@ LEFT_OUT = "attention-medium"
 
 # The candidates are random, so there is nothing to learn from which options are popular.
 # What pads a TPU's tiles says little about this device, so the model must learn more than usual,
-# and its few hundred noisy labels call for strong dropout.
+# and its few noisy labels call for strong dropout.
 _RECIPE = {
     "model.search_signs": False,
     "model.layers": 2,

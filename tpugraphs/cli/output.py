@@ -76,10 +76,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for index, row in enumerate(cells, start=1):
         table.add_row(*row, end_section=index == len(cells) - last_apart)
-    natural = output.measure(table, options=output.options.update_width(_WHOLE_LINES)).maximum
     if not output.is_terminal:
         output.width = _WHOLE_LINES
-    elif natural > output.width:
+    elif output.measure(table, options=output.options.update_width(_WHOLE_LINES))[1] > output.width:
         # Titles give way first, and then the names. Figures and words stay whole.
         for index, column in enumerate(table.columns[1:], start=1):
             texts = [*header[index].split(), *(row[index] for row in cells if index < len(row))]

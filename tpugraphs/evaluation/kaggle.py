@@ -38,12 +38,11 @@ from tpugraphs.files import (
     write_atomically,
     write_versioned,
 )
-from tpugraphs.models.model import CostModel, weights_checksum
+from tpugraphs.models.model import CostModel, pretrained_name_of, weights_checksum
 from tpugraphs.models.predictor import Predictor, checked_scores, kind_of
 from tpugraphs.progress import tracked
 
 _RESUME_VERSION = 1
-_PRETRAINED = {"default": "layout", "random": "layout-random", "xla": "tile"}  # By the last word.
 _ORDER = {"order": list[int]}
 _OR_FILL = "or accept made-up orders with --fill-missing (in Python, fill_missing=True)"
 # The contest's sample lists 1,000 configs in every layout row, though some files hold one more.
@@ -133,7 +132,7 @@ def _models_for(
                 raise InputError(f"a {kind} model cannot rank {collection}.")
             models[collection] = given[name]
     for collection in sorted(needed - set(models)):
-        models[collection] = CostModel.pretrained(_PRETRAINED[collection.rpartition(":")[2]])
+        models[collection] = CostModel.pretrained(pretrained_name_of(collection))
     return models
 
 

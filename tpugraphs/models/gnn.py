@@ -193,9 +193,8 @@ class FurtherCosts(nnx.Module):
     ) -> Array:
         weights = jnp.exp(self.overall[...])
         of_size, of_terms, of_further = jnp.split(weights, [1, _NODE_TERMS - 1])
-        of_terms = jnp.append(
-            of_terms, 1
-        )  # A free cost that grew fast would learn graphs by heart.
+        # The free cost gets none: if it grew fast, it would learn graphs by heart.
+        of_terms = jnp.append(of_terms, 1)
         hidden = jnp.tanh(hidden) / hidden.shape[1]  # A step moves a factor by the rate at most.
         added = further * jnp.array(self.starts) * of_further * _positive(self.factors(hidden))
         return usual(hidden, terms * of_terms, sizes * of_size) + added.sum(axis=1)

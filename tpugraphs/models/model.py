@@ -203,9 +203,15 @@ def pretrained_name_for(record: Record) -> str:
     """The model that suits the candidates, going by their collection or else by how they look."""
     if record.kind == "tile":
         return "tile"
-    collection = collection_of(record)
-    searched = collection.endswith(":default") if collection else come_from_a_search(record.configs)
-    return "layout" if searched else "layout-random"
+    if collection := collection_of(record):
+        return pretrained_name_of(collection)
+    return "layout" if come_from_a_search(record.configs) else "layout-random"
+
+
+def pretrained_name_of(collection: str) -> str:
+    if collection.startswith("tile"):
+        return "tile"
+    return "layout" if collection.endswith(":default") else "layout-random"
 
 
 def weights_checksum(model: CostModel) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,8 @@ def record_of(
         warn(f"{name}: {causes.total()} of {len(trials)} configs failed: {first_few([*causes])}.")
     noise = frozen(np.array([trial.noise for trial in trials], float))
     runtimes = frozen(runner.runtimes(trials))
-    failed, device = failures(configs, runtimes), runner.device
-    return Record(name, space.graph, configs, runtimes, None, None, device, noise, failed)
+    record = Record(name, space.graph, configs, runtimes, measured_by=runner.device, noise=noise)
+    return replace(record, failed=failures(configs, runtimes))
 
 
 @contextmanager

@@ -240,3 +240,17 @@ def test_an_ensemble_of_unlike_predictors_ignores_their_scales(own_model):
     assert tg.Ensemble([Rule(1), Rule(-1)]).predict(NEW.graph, NEW.configs).std() == 0
     with pytest.warns(UserWarning, match="in the model's training set"):
         tg.evaluate(small, RECORDS)
+
+
+class Named(Silent):
+    def __init__(self, widths, settings, *, rngs):
+        super().__init__(widths, settings, rngs=rngs)
+        self.head.overall = nnx.Param(jnp.ones(8))
+
+    def readout(self, sums):
+        return super().readout(sums * self.head.overall[...])
+
+
+def test_no_weight_learns_faster_for_its_name():
+    model = tg.train(RECORDS, network=Named, steps=1, overrides={"learning_rate": 1e-3})
+    assert 0 < abs(model.weights["head.overall"] - 1).max() <= 1.001e-3

@@ -64,6 +64,14 @@ def test_no_random_layout_is_taken_to_beat_the_compilers_own(name, program):
     assert scores[0] < scores[1:].min()
 
 
+def test_training_breaks_no_tie_between_layouts_that_pad_nothing():
+    x = jax.ShapeDtypeStruct((256, 128), "float32")
+    record = tg.load(jax.jit(lambda a, b: a @ b.T).lower(x, x))
+    fixed = tg.CostModel.pretrained("layout-random").predict(record.graph, record.configs)[1:]
+    assert len(fixed) == 8
+    assert np.ptp(fixed) < 1e-6
+
+
 def test_the_members_of_an_ensemble_train_together_and_differ():
     records = [generated.layout_record(seed) for seed in range(12)]
     overrides = generated.SMALL | {"members": 2, "learning_rate": 5e-3, "dropout": 0.1}

@@ -91,9 +91,10 @@ def mean_over_nodes(rows: Array, batch: Batch) -> Array:
     It sees the whole graph, so it is only for dense batches.
     """
     if (grid := batch.layers[0].grid) is not None:
-        shares = grid / jnp.maximum(grid.sum(axis=0), 1)
-        means = (rows.reshape(*grid.shape, -1) * shares[..., None]).sum(axis=0)
-        return jnp.tile(means, (len(grid), 1))
+        # As a product: for a weighted sum, XLA would write the weights out at full size.
+        is_real = grid.any(axis=1)
+        means = is_real / jnp.maximum(is_real.sum(), 1) @ rows.reshape(len(grid), -1)
+        return jnp.tile(means.reshape(grid.shape[1], -1), (len(grid), 1))
     configs, is_real = batch.options.configs, (batch.layers[0].shares > 0)[:, None]
     totals = jax.ops.segment_sum(jnp.hstack([rows * is_real, is_real]), configs, len(rows))
     return gather(totals[:, :-1] / jnp.maximum(totals[:, -1:], 1), configs)
@@ -153,6 +154,10 @@ class Context:
 
 class Statistic(nnx.Variable[Array]):
     """A fact about the training data: saved with the weights, never trained."""
+
+
+class Overall(nnx.Param[Array]):
+    """A few weights that apply to every node alike. They cannot overfit, so they learn fast."""
 
 
 class Standardiser(nnx.Module):

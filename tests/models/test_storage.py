@@ -37,6 +37,8 @@ def test_a_saved_model_scores_a_real_graph_the_same(layout_model, real, tmp_path
         *((1, kind, "layout") for kind in ("layout", "ensemble", "tgraph", "paper-layout")),
         *((1, kind, "tile") for kind in ("tile", "paper-tile", "paper-tile-late")),
         (1, "extras", "collected-1"),
+        (2, "pairs", "paired"),
+        (2, "tile", "tile"),
         *((version, "extras", "narrow") for version in range(2, spec.FORMAT_VERSION + 1)),
     ],
 )

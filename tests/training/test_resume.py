@@ -197,11 +197,14 @@ def test_a_second_run_in_a_folder_is_refused_until_the_first_has_been_killed(tmp
     assert not list(out.glob(".*"))
 
 
-@pytest.mark.parametrize("version", range(1, run_folder.FORMAT_VERSION + 1))
-def test_every_format_version_still_resumes(tmp_path, version, caplog):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*((n, "layout") for n in range(1, run_folder.FORMAT_VERSION + 1)), ("2-pairs", "paired")],
+)
+def test_every_format_version_still_resumes(tmp_path, version, name, caplog):
     stored = Path(__file__).parents[1] / "stored"
     folder = shutil.copytree(stored / f"run-{version}", tmp_path / "run")
-    record = tg.load(stored / "layout.npz")
+    record = tg.load(stored / f"{name}.npz")
     caplog.set_level("INFO", "tpugraphs")
     model = tg.train(record, folder / "recipe.toml", valid=record, out=folder, resume=True)
     assert "Resuming at step 3" in caplog.text

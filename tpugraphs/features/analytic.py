@@ -12,12 +12,8 @@ from tpugraphs.data.graph import Graph
 from tpugraphs.data.options import OptionTable
 from tpugraphs.data.schema import EXTRAS
 from tpugraphs.features.pairs import find_chains
-from tpugraphs.features.physics import place
+from tpugraphs.features.physics import V3_BANDWIDTH, V3_FLOPS, place
 from tpugraphs.features.tensors import find_tensors
-
-# The published peaks of a TPU v3 chip. Only their ratio affects a ranking.
-_FLOPS_PER_SECOND = 123e12
-_BYTES_PER_SECOND = 900e9
 
 
 class AnalyticCost:
@@ -27,11 +23,11 @@ class AnalyticCost:
         tensors, columns = find_tensors(graph, EXTRAS), table.columns
         placed = place(tensors, columns, table.rows)
         extra = placed.excess - 1
-        self._by_option = tensors.flops[columns] * extra[:, 0] / _FLOPS_PER_SECOND
-        self._by_option += (tensors.sizes[columns] * extra).sum(axis=1) / _BYTES_PER_SECOND
+        self._by_option = tensors.flops[columns] * extra[:, 0] / V3_FLOPS
+        self._by_option += (tensors.sizes[columns] * extra).sum(axis=1) / V3_BANDWIDTH
         self._chains = find_chains(graph, tensors)
         # A copy reads and writes, and the compiler can put it at the smaller end of the chain.
-        self._by_pair = 2 * tensors.sizes.ravel()[self._chains.ends].min(axis=1) / _BYTES_PER_SECOND
+        self._by_pair = 2 * tensors.sizes.ravel()[self._chains.ends].min(axis=1) / V3_BANDWIDTH
         self._minors = np.where(placed.chosen, placed.minor, -1)
         self._starts = table.starts[:-1]
 

@@ -70,7 +70,8 @@ def pair_features(pairs: Pairs, tensors: Tensors) -> AnyArray:
     `SIDE` is 1 or 2. `PLACE` says which of its node's tensors the end is. `SHARE` is of the
     program's bytes, at the smaller end. `AXES` maps the end's axes to the second end's. The
     `LEARNED` columns are for a network to read. The first of them, `PATH`, say what lies between
-    the ends: whether it is no flow, is transposed or is resized, and then its length, one-hot.
+    the ends: whether it is no flow, is transposed or is resized, and then whether its length is at
+    least 0, 1, 2 and so on. So a length that training never saw is treated like the one below it.
     """
     ends, sizes = pairs.ends, tensors.byte_shares.ravel()[pairs.ends]
     rows = np.zeros((*ends.shape, PAIR_COLUMNS), np.float32)
@@ -86,7 +87,7 @@ def pair_features(pairs: Pairs, tensors: Tensors) -> AnyArray:
         ~pairs.flows,
         (pairs.axes != _SAME_AXES).any(axis=1),
         elements[:, 0] != elements[:, 1],
-        pairs.lengths.clip(0, 10)[:, None] == np.arange(11),
+        pairs.lengths[:, None] >= np.arange(11),
         log_share(sizes),
         np.log(np.bincount(ends.ravel())[ends]),
         np.eye(3)[ends % 3].reshape(-1, 6),

@@ -13,6 +13,7 @@ from tpugraphs.data.arrays import AnyArray
 from tpugraphs.features.tensors import Role, Tensors
 
 LANES, SUBLANES = 128, 8
+V3_FLOPS, V3_BANDWIDTH = 123e12, 900e9  # A second, at the published peaks of a chip.
 
 _NAMED_ROLES = np.array([role for role in Role if role != Role.NONE])
 _LEAST_SHARE = 1e-7

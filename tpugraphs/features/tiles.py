@@ -13,14 +13,14 @@ from tpugraphs.data import schema
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.schema import AXIS_SLOTS, OPCODE_IDS
-from tpugraphs.features.physics import LANES, SUBLANES
+from tpugraphs.features.physics import LANES, SUBLANES, V3_BANDWIDTH, V3_FLOPS
 from tpugraphs.features.settings import FEATURE_VERSION
 from tpugraphs.features.tensors import bytes_of, order_of_operands, shapes_of
 
 TILE_TERMS = 7
 
 # Of one of the chip's two cores.
-_FLOPS_PER_SECOND, _BYTES_PER_SECOND, _CYCLE = 61e12, 450e9, 1 / 940e6
+_FLOPS_PER_SECOND, _BYTES_PER_SECOND, _CYCLE = V3_FLOPS / 2, V3_BANDWIDTH / 2, 1 / 940e6
 _STEP_SECONDS, _RUN_SECONDS = 150e-9, 5e-9  # To start a step, and a contiguous run of memory.
 _WEIGHT_BOUNDS, _OUTPUT_BOUNDS = slice(0, 6), slice(8, 14)
 _KERNEL_OUTPUT_FEATURES, _OUTPUT_FEATURES = 7, 13  # Among a convolution's axes.
@@ -57,9 +57,8 @@ def tiled_kernel(graph: Graph) -> TiledKernel:
     nodes = np.arange(len(graph.node_feat))
     sizes, (shapes, _) = bytes_of(graph, nodes, FEATURE_VERSION), shapes_of(graph, nodes)
     is_root = graph.node_feat[:, 0] > 0
-    moved = sizes[graph.node_opcode == OPCODE_IDS["parameter"]].max(initial=0) + sizes[is_root].max(
-        initial=0
-    )
+    is_parameter = graph.node_opcode == OPCODE_IDS["parameter"]
+    moved = sizes[is_parameter].max(initial=0) + sizes[is_root].max(initial=0)
     convolutions = nodes[graph.node_opcode == OPCODE_IDS["convolution"]]
     if len(convolutions) == 0 or len(pair := _operands(graph, convolutions[-1])) == 0:
         # A reduction steps through its input. Of equal tensors, the last has the output's layout.
@@ -87,9 +86,8 @@ def tile_terms(kernel: TiledKernel, options: AnyArray) -> AnyArray:
     steps = columns * rows * summed
     moving, multiplying = kernel.bytes / _BYTES_PER_SECOND, kernel.flops / _FLOPS_PER_SECOND
     # An operand stays where it is, unless the next step needs another part of it.
-    read_again = kernel.input_bytes * (columns - 1) + kernel.weight_bytes * (rows - 1) * (
-        summed > 1
-    )
+    read_again = kernel.input_bytes * (columns - 1)
+    read_again += kernel.weight_bytes * (rows - 1) * (summed > 1)
     is_cut = np.maximum.accumulate((by_axis > 1)[:, ::-1], axis=1)[:, ::-1]
     runs = np.where(is_cut[:, 1:], output.sizes[:-1], by_axis[:, :-1]).prod(axis=1) * by_axis[:, -1]
     terms = [

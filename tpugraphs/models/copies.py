@@ -9,7 +9,7 @@ from jax import Array
 from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.features.nodes import FIRST_AXIS_TOKEN
 from tpugraphs.features.pairs import AXES, LEARNED, OUTPUT_RANK, PATH, PLACE, RANK, SHARE, SIDE
-from tpugraphs.layers import aggregate, gather
+from tpugraphs.layers import Overall, aggregate, gather
 from tpugraphs.sharing.batch import Batch, Messages
 
 DISAGREEMENTS = 12
@@ -35,7 +35,7 @@ class Copies(nnx.Module):
     def __init__(self, columns: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.ends = nnx.Linear(columns - LEARNED.start, width, use_bias=False, rngs=rngs)
         self.compared = nnx.Linear(DISAGREEMENTS, width, use_bias=False, rngs=rngs)
-        self.overall = nnx.Param(jnp.zeros(PATH.stop - PATH.start))
+        self.overall = Overall(jnp.zeros(PATH.stop - PATH.start))
 
     def embed(self, batch: Batch) -> tuple[Array, Array, Ends]:
         """For layer 0. The second result is `[states, 1]`: True for the graph's own nodes."""

@@ -12,6 +12,7 @@ from tpugraphs.layers import (
     CrossConfigAttention,
     Embedding,
     MessagePassing,
+    Overall,
     Standardiser,
     aggregate,
     gather,
@@ -186,7 +187,7 @@ class FurtherCosts(nnx.Module):
         self.starts = copies + (_WASTED_BYTES if is_layout else _TILE_TERM,) * widths.terms
         zeros = nnx.initializers.zeros
         self.factors = nnx.Linear(width, len(self.starts), kernel_init=zeros, rngs=rngs)
-        self.overall = nnx.Param(jnp.zeros(_NODE_TERMS - 1 + len(self.starts)))
+        self.overall = Overall(jnp.zeros(_NODE_TERMS - 1 + len(self.starts)))
 
     def __call__(
         self, usual: NodeCosts, hidden: Array, terms: Array, sizes: Array, further: Array
@@ -205,9 +206,12 @@ def _positive(gates: Array) -> Array:
 
 
 def without_free_cost(gradients: Weights) -> Weights:
-    """With 0 for the weights of `NodeCosts`' last factor, so that it stays at 0."""
+    """With 0 for the weights of `NodeCosts`' last two factors, so that they stay as they start.
+
+    That of the size is nearly as free as the last: it can tell apart any two fixed layouts.
+    """
     free = gradients.keys() & {"costs.factors.kernel", "costs.factors.bias"}
-    return gradients | {name: gradients[name].at[..., -1].set(0) for name in free}
+    return gradients | {name: gradients[name].at[..., -2:].set(0) for name in free}
 
 
 class PooledHead(nnx.Module):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tpugraphs.layers import Context, for_each_state
+from tpugraphs.layers import Context, Overall, for_each_state
 from tpugraphs.sharing.batch import States
 
 _RAREST = 32  # One in this many. A training list is too short to tell rarer states apart.
-_PACE = 0.1  # Of the exponents, against the other `overall` weights.
+_PACE = 0.03  # Of the exponents, against other `Overall` weights. Faster, they overshoot.
 _TINY = 1e-12
 
 
@@ -26,7 +26,7 @@ class TermAttention(nnx.Module):
     """
 
     def __init__(self, terms: int) -> None:
-        self.overall = nnx.Param(jnp.zeros((2, terms)))
+        self.overall = Overall(jnp.zeros((2, terms)))
 
     def __call__(self, terms: Array, rows: Array, states: States, context: Context) -> Array:
         """Takes `[states, terms]` and `[states, width]` to `[states, terms]`."""

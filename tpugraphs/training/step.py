@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from tpugraphs import losses
 from tpugraphs.data.arrays import AnyArray
 from tpugraphs.errors import InputError
-from tpugraphs.layers import Dropout, gather, sum_into
+from tpugraphs.layers import Dropout, Overall, gather, sum_into
 from tpugraphs.models.gnn import without_free_cost
 from tpugraphs.models.network import PureNetwork, Weights
 from tpugraphs.models.scoring import Scoring
@@ -153,7 +153,7 @@ def loss_and_gradients(
 
 @partial(jax.jit, static_argnums=0)
 def _start(network: PureNetwork, weights: Weights) -> Any:
-    return adamw(0, 0, 0).init(network.trainable(weights))
+    return adamw(0, 0, 0, network.shapes(Overall)).init(network.trainable(weights))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -172,7 +172,8 @@ def _step(
     if not objective.free_cost:
         gradients = without_free_cost(gradients)
     trainable = objective.network.trainable(weights)
-    transformation = adamw(rates.learning_rate, rates.weight_decay, rates.clip_norm)
+    fast = objective.network.shapes(Overall)
+    transformation = adamw(rates.learning_rate, rates.weight_decay, rates.clip_norm, fast)
     updates, moments = transformation.update(gradients, moments, trainable)
     # Without a gradient, momentum and decay would still move the encoder away from the table.
     updates = {

@@ -13,7 +13,7 @@ from tpugraphs.models.model import with_chunker
 from tpugraphs.sharing.states import Chunker, dense_states
 from tpugraphs.training.step import Trainer
 
-WIDE = {"width": 144, "attention": True}  # About as many weights as the peer has.
+WIDE = {"width": 146, "attention": True}  # About as many weights as the peer has.
 
 _load = cache(tg.load)
 
@@ -35,7 +35,7 @@ def _model(path: str, side: str, attention: bool) -> tg.CostModel:
 
 
 def score(path: str, rows: list[int], attention: bool, side: str) -> dict[str, Any]:
-    """The configs are new in each call, so that nothing worked out from them is reused."""
+    """The configs are new in each call. Only the features of the graph and its options are kept."""
     record, model = _load(path), _model(path, side, attention)
     configs = tg.Configs.from_choices(record.configs.options, record.configs.choices[rows])
     started = time.perf_counter()

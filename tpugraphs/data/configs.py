@@ -147,8 +147,8 @@ def first_occurrences(configs: Configs) -> AnyArray:
 
 def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     """The distinct configs, and for each of the given ones its position among them."""
-    distinct, inverse = numbered(first_occurrences(configs))
-    choices = _canonical(configs)
+    choices, firsts = _canonical(configs), configs._first_occurrences
+    distinct, inverse = numbered(first_equal_rows(choices) if firsts is None else firsts)
     if len(distinct) < len(choices):
         choices = choices[distinct]
     return with_table(configs._table, choices), inverse

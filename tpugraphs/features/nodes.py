@@ -1,8 +1,8 @@
 """The numbers that a network reads for a node and for an option."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +33,6 @@ _LEAST_SIZE = 1e-3
 # Layout slots are embedded by token: 0 for "not configurable", 1 for -1, then the axes.
 LAYOUT_TOKENS = 10
 FIRST_AXIS_TOKEN = 2
-
-# Every batch of a record reads the same options, whose physics takes longer than the batch.
-_known: WeakKeyDictionary[OptionTable, tuple["Physics", list[AnyArray]]] = WeakKeyDictionary()
 
 # `axis_counts` adds no values: it corrects the official ones.
 _VALUES = {**WIDTHS, "axis_counts": 0, "operands": 2 * (schema.AXIS_SLOTS + 1)}
@@ -122,11 +119,19 @@ class Widths(NamedTuple):
     pair: int = 0
 
 
-class Physics(NamedTuple):
+@dataclass(eq=False)
+class Physics:
     """What a graph's options are judged against. Each is None unless the settings ask for it."""
 
     tensors: Tensors | None
     terms: Callable[[OptionTable], AnyArray] | None
+    _last: tuple[OptionTable, list[AnyArray]] | None = None
+
+    def features(self, table: OptionTable) -> list[AnyArray]:
+        """A graph's batches mostly have the same options, and these take longer than a batch."""
+        if (last := self._last) is None or not last[0].is_like(table):
+            last = self._last = table, _table_features(table, self)
+        return last[1]
 
 
 def physics_of(graph: Graph, settings: InputSettings) -> Physics:
@@ -198,9 +203,7 @@ def option_features(
     table: OptionTable, rows: AnyArray, examples: AnyArray, signs: Signs, physics: Physics
 ) -> OptionFeatures:
     """Of these rows of the table, where -1 is "not configurable"."""
-    if (known := _known.get(table)) is None or known[0] is not physics:
-        known = _known[table] = physics, _table_features(table, physics)
-    tokens, values, wastes, terms = (array.take(rows, axis=0) for array in known[1])
+    tokens, values, wastes, terms = (array.take(rows, axis=0) for array in physics.features(table))
     own_signs = np.stack([np.append(sign, 0)[rows] for sign in signs], axis=1, dtype=np.float32)
     return OptionFeatures(tokens, values, wastes, terms, own_signs, examples.astype(np.int32))
 

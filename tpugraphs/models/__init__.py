@@ -1,1 +1,1 @@
-"""Layers, networks, and the model that scores with them."""
+"""Networks, and the model that scores with them."""

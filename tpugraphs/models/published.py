@@ -55,15 +55,9 @@ class TGraph(nnx.Module):
         self.output = nnx.Linear(shown, 1, rngs=rngs)
 
     def __call__(self, batch: Batch, context: Context) -> Array:
-        nodes, states = batch.nodes, batch.layers[0]
-        tokens = jnp.hstack(
-            [for_each_state(jnp.asarray(nodes.layouts), states), batch.options.layouts]
-        )
-        slots = self.slots(tokens.astype(jnp.int32).clip(max=_WINNER_TOKENS - 1))
-        by_state = _node_inputs(self.opcodes, self.standardiser, batch)
-        rows = jnp.hstack([by_state, slots.reshape(len(slots), -1), batch.options.values])
-        for depth, linear in enumerate(self.inputs):
-            rows = nnx.gelu(self.gates[depth](_instance_norm(linear(rows), batch), states, context))
+        states = batch.layers[0]
+        rows = nnx.gelu(self.gates[0](_instance_norm(self._first(batch), batch), states, context))
+        rows = nnx.gelu(self.gates[1](_instance_norm(self.inputs[1](rows), batch), states, context))
         for depth, (own, consumers) in enumerate(zip(self.own, self.consumers, strict=True)):
             normed, messages = _instance_norm(rows, batch), batch.messages[depth]
             mixed = own(normed) + _mean_over_consumers(consumers(normed), messages)
@@ -72,6 +66,20 @@ class TGraph(nnx.Module):
 
     def readout(self, sums: Array) -> Array:
         return _mean(sums)[..., 0]
+
+    def _first(self, batch: Batch) -> Array:
+        """The first linear layer, with what depends on a node alone multiplied once for it."""
+        slots = self.slots.embedding[...]
+        of_nodes, of_options = (
+            gather(slots, jnp.asarray(tokens, jnp.int32)).reshape(len(tokens), -1)
+            for tokens in (batch.nodes.layouts, batch.options.layouts)
+        )
+        own = jnp.hstack([_by_node(self.opcodes, self.standardiser, batch), of_nodes])
+        linear, chosen = self.inputs[0], jnp.hstack([of_options, batch.options.values])
+        assert linear.bias is not None
+        for_own, for_chosen = jnp.split(linear.kernel[...], [own.shape[1]])
+        by_node = own @ for_own + linear.bias[...]
+        return for_each_state(by_node, batch.layers[0]) + chosen @ for_chosen
 
 
 class _GatedAttention(nnx.Module):
@@ -106,7 +114,7 @@ class PaperGcn(nnx.Module):
         tokens = jnp.asarray(batch.options.layouts, jnp.float32)
         # The paper scales axes from -1 to 5 into 0 to 1 first.
         configs, configurable = 100 * jnp.maximum(tokens - 1, 0) / 6, tokens[:, :1] > 0
-        by_state = _node_inputs(self.opcodes, self.standardiser, batch)
+        by_state = for_each_state(_by_node(self.opcodes, self.standardiser, batch), batch.layers[0])
         rows = _leaky_relu(self.before(jnp.hstack([configs, by_state])))
         for depth, messages in enumerate(batch.messages):
             earlier, later = batch.layers[depth].nodes, batch.layers[depth + 1].nodes
@@ -148,7 +156,7 @@ class PaperSage(nnx.Module):
 
     def __call__(self, batch: Batch, context: Context) -> Array:
         configs = jnp.asarray(batch.options.values)
-        rows = _node_inputs(self.opcodes, self.standardiser, batch)
+        rows = for_each_state(_by_node(self.opcodes, self.standardiser, batch), batch.layers[0])
         rows = rows if self.late else jnp.hstack([rows, configs])
         for linear, messages in zip(self.rounds, batch.messages, strict=True):
             received = _weighted_sum(rows, messages, messages.weights > 0)
@@ -192,12 +200,11 @@ class _Mlp(nnx.Module):
         return self.linears[-1](inputs)
 
 
-def _node_inputs(opcodes: nnx.Embed, standardiser: Standardiser, batch: Batch) -> Array:
-    """For each state of layer 0. The paper reads a node's layout as six more plain numbers."""
+def _by_node(opcodes: nnx.Embed, standardiser: Standardiser, batch: Batch) -> Array:
+    """The paper reads a node's layout as six more plain numbers."""
     nodes = batch.nodes
     values = jnp.hstack([nodes.values, nodes.layouts - 2])[:, : standardiser.width]
-    by_node = jnp.hstack([opcodes(jnp.asarray(nodes.opcodes, jnp.int32)), standardiser(values)])
-    return for_each_state(by_node, batch.layers[0])
+    return jnp.hstack([opcodes(jnp.asarray(nodes.opcodes, jnp.int32)), standardiser(values)])
 
 
 def _weighted_sum(rows: Array, messages: Messages, weights: AnyArray) -> Array:

@@ -1,6 +1,6 @@
 """Running a network over a graph for any number of configs, exactly and in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class Scoring:
         is_sampled = 0 < attended < len(configs) and self.network.output_shapes.means
         sample = fixed_sample(configs, attended) if is_sampled else None
         for segment in self.segments:
-            known = None if sample is None else self.sums(segment, sample, signs)[1]
+            known = None if sample is None else self._means(segment, sample, signs)
             own, found = self.sums(segment, configs, signs, known)
             sums += own
             means.append(found)
@@ -96,12 +96,10 @@ class Scoring:
         found = []
         for chunk in self._chunks(segment, configs):
             known = tuple(mean[chunk.nodes] for mean in means or ())
-            # A mean needs the earlier ones, so in a chunk of several blocks each takes a pass.
-            while chunk.states is None and len(known) < len(self.network.output_shapes.means):
-                known += (self._next_mean(chunk, configs, signs, known),)
+            if chunk.states is None:
+                known = self._all_means(chunk, configs, signs, known)
             blocks = []
-            for index, inputs in self._blocks(chunk, configs, signs, known):
-                output = _output(self.network, self.weights, *inputs)
+            for index, output in self._outputs(_output, chunk, configs, signs, known):
                 blocks.append(_sum_over_nodes(index, output.values))
             total += np.concatenate(blocks)[: len(configs)]
             found.append([np.asarray(mean)[: len(chunk.graph)] for mean in output.means])
@@ -119,10 +117,8 @@ class Scoring:
             for chunk in self._chunks(segment, configs):
                 known = tuple(mean[chunk.nodes] for mean in means)
                 blocks = [
-                    np.asarray(_output(self.network, self.weights, *inputs).values)[
-                        last_states(index)
-                    ]
-                    for index, inputs in self._blocks(chunk, configs, signs, known)
+                    np.asarray(output.values)[last_states(index)]
+                    for index, output in self._outputs(_output, chunk, configs, signs, known)
                 ]
                 parts.append(np.concatenate(blocks, axis=1)[:, inverse])
         terms = np.concatenate([np.zeros((0, 2, self.network.outputs)), *parts])
@@ -146,13 +142,17 @@ class Scoring:
             states = dense_states(segment, configs, 1) if fits else None
             yield Chunk(slice(0, len(segment)), segment, states)
 
-    def _blocks(
-        self, chunk: Chunk, configs: Configs, signs: Signs, known: Means
-    ) -> Iterator[tuple[StateIndex, tuple[Batch, Means]]]:
-        """The chunk's configs, as many at a time as fit, with the network's padded inputs."""
-        batches = self._grids if self.network.reach is None else self._shared
+    def _outputs(
+        self, run: Callable[..., Any], chunk: Chunk, configs: Configs, signs: Signs, known: Means
+    ) -> Iterator[tuple[StateIndex, Any]]:
+        """For as many configs at a time as fit. The next batch is built while this one runs."""
+        batches, running = self._grids if self.network.reach is None else self._shared, []
         for index, batch in batches(chunk, configs, signs):
-            yield index, (batch, tuple(pad_rows(x, len(batch.nodes.opcodes)) for x in known))
+            means = tuple(pad_rows(mean, len(batch.nodes.opcodes)) for mean in known)
+            running.append((index, run(self.network, self.weights, batch, means)))
+            if len(running) > 1:
+                yield running.pop(0)
+        yield from running
 
     def _shared(self, chunk: Chunk, configs: Configs, signs: Signs) -> Iterator[Indexed]:
         pad = pad_to_score if self.network.has_halves else pad_batch
@@ -165,12 +165,21 @@ class Scoring:
         for first in range(0, len(configs), width):
             yield grid_batch(chunk.graph, configs[first : first + width], width, signs)
 
-    def _next_mean(self, chunk: Chunk, configs: Configs, signs: Signs, known: Means) -> AnyArray:
-        total: Any = 0
-        for index, inputs in self._blocks(chunk, configs, signs, known):
-            mean = np.asarray(_next_mean(self.network, self.weights, *inputs), np.float64)
-            total += mean[: len(chunk.graph)] * index.total
-        return (total / len(configs)).astype(np.float32)
+    def _means(self, segment: PreparedGraph, configs: Configs, signs: Signs) -> Means:
+        chunks = list(self._chunks(segment, configs))
+        if len(chunks) == 1 and chunks[0].states is None:
+            return self._all_means(chunks[0], configs, signs, ())
+        return self.sums(segment, configs, signs)[1]
+
+    def _all_means(self, chunk: Chunk, configs: Configs, signs: Signs, known: Means) -> Means:
+        """A mean needs the earlier ones, so in a chunk of several blocks each takes a pass."""
+        while len(known) < len(self.network.output_shapes.means):
+            total = sum(
+                np.asarray(mean, np.float64)[: len(chunk.graph)] * index.total
+                for index, mean in self._outputs(_next_mean, chunk, configs, signs, known)
+            )
+            known += (np.asarray(total / len(configs), np.float32),)
+        return known
 
     def _scores(self, sums: Sums, mean: AnyArray) -> Scores:
         sums = sums - mean if self.network.is_centred else sums

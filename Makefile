@@ -17,9 +17,13 @@ demo: install
 docs: install
 	$(BIN)/python -m docs.write_api
 
-# The tests' graphs take longer to compile than to run, so LLVM is told not to optimise.
+# The tests' graphs take longer to compile than to run. So LLVM is told not to optimise, and JAX 0.10
+# to use its older emitters, which compile sooner. The many processes that they start reuse bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+IS_JAX_0_10 = $(shell $(BIN)/python -c "import jaxlib; print(jaxlib.__version__[:5] == '0.10.' or '')")
 test: install
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(if $(IS_JAX_0_10),XLA_FLAGS=--xla_cpu_use_fusion_emitters=false) \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # TensorFlow, the TPU compiler, and other versions of our dependencies each get an environment.
 .PRECIOUS: .venv-%/installed

@@ -118,7 +118,9 @@ def test_crossval_reports_and_resumes(run):
     line = f"crossval labelled --out runs --seeds 2 --steps 2 {SMALL}"
     result, resumed = run(f"{line} --json"), run(line)
     assert [graph["id"] for graph in result["graphs"]] == ["p0", "p1", "p2"]
-    assert f"{result['mean']['opa']:.3f} ± {result['std']['opa']:.3f}" in resumed.out
+    assert (
+        f"{result['mean']['kendall_tau']:.3f} ± {result['std']['kendall_tau']:.3f}" in resumed.out
+    )
     assert resumed.err.count("done before") == 6
 
 

@@ -3,7 +3,6 @@
 import ast
 import re
 import sys
-import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +12,16 @@ from typer import Argument, Exit, Option
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import notice, print_json, print_table, printable, shortened
-from tpugraphs.cli.timing import SHARDED_HELP, Slice, TimeModelFolder, prepare_picture, save_picture
+from tpugraphs.cli.output import (
+    notice,
+    prepare_picture,
+    print_json,
+    print_table,
+    print_text,
+    printable,
+    save_picture,
+    shortened,
+)
 from tpugraphs.errors import InputError
 from tpugraphs.timing.units import duration, size
 
@@ -28,7 +35,7 @@ def compare(
         Argument(
             metavar="FILE.py:BUILD",
             help="Takes a value of each option, and any mesh, and returns (function, args). Or "
-            f"{SHARDED_HELP}, with the options remat, batch and length.",
+            f"{options.SHARDED_HELP}, with the options remat, batch and length.",
         ),
     ],
     option: Annotated[
@@ -41,7 +48,7 @@ def compare(
             metavar="AXIS,AXIS", help="Divide the slice among these in every way. AXIS=N is kept."
         ),
     ] = None,
-    device: Slice = None,
+    device: options.Slice = None,
     measure: Annotated[
         int, Option(metavar="K", min=0, help="Run the best K on the device, which must be here.")
     ] = 0,
@@ -54,7 +61,7 @@ def compare(
     check: Annotated[
         bool, Option(help="Whether measured variants must give the same results.")
     ] = True,
-    model: TimeModelFolder = None,
+    model: options.TimeModelFolder = None,
     save_model: Annotated[
         Path | None, Option(metavar="DIR", help="Write the model that the measurements updated.")
     ] = None,
@@ -77,7 +84,8 @@ def compare(
     from tpugraphs.models.storage import require_unclaimed
     from tpugraphs.tuning.programs import SHARDED, FileFunction, sharded_build
 
-    values, axes = _options(option or []), _axes(mesh) if mesh is not None else None
+    values = _options(option or [])
+    axes = None if mesh is None else options.mesh_axes(mesh, sized=False)
     prepare_picture(plot)
     if save_model and not measure:
         raise InputError("--save-model writes what was measured. Add --measure K.")
@@ -132,14 +140,6 @@ def _value(text: str) -> Any:
     return text
 
 
-def _axes(text: str) -> dict[str, int | None]:
-    parts = [re.fullmatch(r"\s*(\w+)\s*(?:=\s*([1-9]\d{0,8})\s*)?", p) for p in text.split(",")]
-    axes = {part[1]: int(part[2]) if part[2] else None for part in parts if part}
-    if len(axes) < len(parts):
-        raise InputError(f"--mesh {text[:80]}: name each axis once, as in data,model.")
-    return axes
-
-
 def _print_comparison(found: "tg.Comparison") -> None:
     from tpugraphs.comparing.choices import cells, described, varied
 
@@ -158,13 +158,13 @@ def _print_comparison(found: "tg.Comparison") -> None:
     notes = ["= is a tie."] * any(row[0].endswith("=") for row in rows)
     notes += ["≥ is a lower bound."] * any("≥" in cell for row in rows for cell in row)
     notes += ["? has parts of unknown cost."] * any(each.unknown for each in candidates)
-    _print_wrapped("", " ".join([*notes, f"A device has {size(found.memory_bytes)}."]))
+    print_text("", " ".join([*notes, f"A device has {size(found.memory_bytes)}."]))
     failed = [each for each in candidates if each.failure]
     for each in failed[:_FAILURES_SHOWN]:
-        _print_wrapped(f"Failed: {described(each.choice, names)}: {each.failure}")
+        print_text(f"Failed: {described(each.choice, names)}: {each.failure}")
     if more := len(failed[_FAILURES_SHOWN:]):
         print(f"{more:,} more failed. --json lists them all.")
-    _print_wrapped("", *str(found).split("\n"))
+    print_text("", *str(found).split("\n"))
     if found.code:
         print("\nTo shard your tuple of `args` so:\n")
         print(*map(printable, found.code.split("\n")), sep="\n")
@@ -184,8 +184,3 @@ def _figures(each: "tg.Candidate") -> list[str]:
         least + size(each.peak_bytes or 0),
         "too large" if each.fits is False else bound,
     ]
-
-
-def _print_wrapped(*paragraphs: str) -> None:
-    for text in map(printable, paragraphs):
-        print(textwrap.fill(text, 80, break_on_hyphens=False) if sys.stdout.isatty() else text)

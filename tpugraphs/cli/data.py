@@ -8,7 +8,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from tpugraphs.cli import options, profiles
-from tpugraphs.cli.output import figure, named_rows, notice, print_json, print_table, printable
+from tpugraphs.cli.output import (
+    figure,
+    named_rows,
+    notice,
+    print_json,
+    print_table,
+    print_text,
+    printable,
+)
 from tpugraphs.progress import tracked
 
 _COLUMNS = {
@@ -107,7 +115,7 @@ def _print(graphs: list[dict[str, Any]]) -> None:
         print(f"Unlabelled: {unlabelled} of {len(graphs)}. They can be ranked, but not trained on.")
     for graph in graphs:
         for doubt in graph["warnings"]:
-            print(printable(f"Warning: {graph['id']}: {doubt}."))
+            print_text(f"Warning: {graph['id']}: {doubt}.")
 
 
 def convert(

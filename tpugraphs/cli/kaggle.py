@@ -8,7 +8,7 @@ from typer import Argument, Option
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import figure, print_json, print_table, printable
+from tpugraphs.cli.output import figure, print_json, print_table, print_text, printable
 from tpugraphs.errors import InputError
 
 
@@ -109,8 +109,7 @@ def score(
         rows.append([title, f"{len(table):,}", f"{table.score.count():,}", figure(total, ".4f")])
     print_table(["collection", "rows", "scored", "score"], rows, scored > 0)
     unscored = " Its records have no runtimes to score by." if data else " Give --data to score it."
-    print(f"{printable(str(submission))} is valid{'' if data else ' in form'}.", end="")
-    print("" if scored else unscored)
+    print_text(f"{submission} is valid{'' if data else ' in form'}.{'' if scored else unscored}")
 
 
 def _nulled(table: Any) -> Any:

@@ -81,6 +81,51 @@ Assignments = Annotated[
 Steps = Annotated[int | None, Option("--steps", metavar="N", min=1, help="Training steps.")]
 Seed = Annotated[int, Option("--seed", metavar="N", help="Fixes all that is random.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already in --out.")]
+TARGET_HELP = (
+    "file.py:name, where name() returns (function, args); or a built-in program: mlp, cnn or "
+    "attention, with -small, -medium or -large."
+)
+Arguments = Annotated[
+    str | None,
+    Option(
+        "--args",
+        metavar="NAME",
+        help="The file's tuple of arguments, if the target is the function itself.",
+    ),
+]
+SHARDED_HELP = "a built-in training step: llama-1b, llama-8b or llama-70b"
+
+Slice = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="NAME[:TOPOLOGY]",
+        help="tpu-v3, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-7x, as in tpu-v5e:4x4. By default, "
+        "this machine.",
+    ),
+]
+TimeModelFolder = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="DIR",
+        help="A time model, as from calibrate. By default, the pretrained.",
+    ),
+]
+
+
+def mesh_axes(text: str, *, sized: bool) -> dict[str, Any]:
+    """Each axis with its size, or None if it has none and need not.
+
+    >>> mesh_axes("data=4, model", sized=False)
+    {'data': 4, 'model': None}
+    """
+    parts = [re.fullmatch(r"\s*(\w+)\s*(?:=\s*([1-9][0-9]{0,8})\s*)?", p) for p in text.split(",")]
+    axes = {part[1]: int(part[2]) if part[2] else None for part in parts if part}
+    if len(axes) < len(parts) or (sized and None in axes.values()):
+        example = "data=4,model=2" if sized else "data,model"
+        raise InputError(f"--mesh {text[:80]}: name each axis once, as in {example}.")
+    return axes
 
 
 def records(paths: list[Path] | None, collection: str | None, split: str | None) -> "LazyRecords":

@@ -2,9 +2,12 @@
 
 import json
 import logging
+import shutil
 import sys
+import textwrap
 import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,8 +16,11 @@ from rich.console import Console
 from rich.table import Table
 
 from tpugraphs.errors import DivergenceError, InputError, is_out_of_memory
+from tpugraphs.files import make_folder
 from tpugraphs.progress import console
 
+_PICTURES = (".png", ".svg", ".pdf")
+_NARROWEST_NAME, _GAP = 12, 2
 _WHOLE_LINES = 10_000  # The width for a pipe.
 
 
@@ -67,6 +73,14 @@ def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
+def print_text(*paragraphs: str) -> None:
+    """In a terminal, lines break between words."""
+    width = shutil.get_terminal_size().columns
+    lines = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    for text in map(printable, paragraphs):
+        print(lines.fill(text) if sys.stdout.isatty() else text)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart: int = 0) -> None:
     """The first column is text and the rest are figures. The `last_apart` rows sum up."""
     output = Console(markup=False, highlight=False, emoji=False)
@@ -83,6 +97,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart
         for index, column in enumerate(table.columns[1:], start=1):
             texts = [*header[index].split(), *(row[index] for row in cells if index < len(row))]
             column.max_width = column.min_width = max(map(cell_len, texts), default=0)
+        taken = sum((column.max_width or 0) + _GAP for column in table.columns[1:])
+        table.columns[0].max_width = max(output.width - taken, _NARROWEST_NAME)
+        # Rich would cut off what still does not fit. A terminal only wraps it.
+        output.width = _WHOLE_LINES
     output.print(table)
 
 
@@ -106,3 +124,17 @@ def metric_cells(figures: dict[str, Any]) -> list[str]:
 
 def figure(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
+
+
+def prepare_picture(path: Path | None) -> None:
+    if path and path.suffix.lower() not in _PICTURES:
+        raise InputError(f"--plot {path}: name a file that ends in {', '.join(_PICTURES)}.")
+    if path:
+        make_folder(path.expanduser().parent)
+
+
+def save_picture(figure: Any, path: Path) -> None:
+    from tpugraphs.figures import save_figure
+
+    save_figure(figure, path.expanduser())
+    notice(f"Saved {path}.")

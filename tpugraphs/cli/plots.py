@@ -7,8 +7,9 @@ import pandas as pd
 
 import tpugraphs as tg
 from tpugraphs.data.arrays import AnyArray
-from tpugraphs.evaluation.plots import add_ranking, save_figure
+from tpugraphs.evaluation.plots import add_ranking
 from tpugraphs.evaluation.report import Scored
+from tpugraphs.figures import save_figure
 from tpugraphs.models.spec import ModelSpec
 from tpugraphs.sharing.graph import prune
 from tpugraphs.training.log import LOG_NAME

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import figure, notice, print_json, print_table, printable, shortened
+from tpugraphs.cli.output import (
+    figure,
+    notice,
+    print_json,
+    print_table,
+    print_text,
+    shortened,
+)
 from tpugraphs.errors import InputError
 from tpugraphs.files import locked, make_folder
 from tpugraphs.timing.units import duration
@@ -101,7 +108,7 @@ def train(
         print_json({"model": str(out), "kind": "time", "devices": model.devices})
         return
     counts = ", ".join(f"{count:,} on {name}" for name, count in model.devices.items())
-    print(f"Saved a time model to {printable(str(out))}. Programs learned from: {counts}.")
+    print_text(f"Saved a time model to {out}. Programs learned from: {counts}.")
 
 
 def evaluate(
@@ -119,7 +126,7 @@ def evaluate(
     programs = [compared(model, each) for each in _workloads(paths, device, skip_bad)]
     result: dict[str, Any] = {"programs": programs, "summary": summary(programs)}
     if plots:
-        from tpugraphs.evaluation.plots import save_figure
+        from tpugraphs.figures import save_figure
         from tpugraphs.timing.plots import plot_errors
 
         make_folder(plots := plots.expanduser())

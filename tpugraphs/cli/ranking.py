@@ -17,7 +17,7 @@ from tpugraphs.cli.output import (
     notice,
     print_json,
     print_table,
-    printable,
+    print_text,
 )
 from tpugraphs.errors import InputError, concerning, first_few, warn
 from tpugraphs.files import make_folder
@@ -87,7 +87,7 @@ def _ranking(
 def _print_ranking(ranking: dict[str, Any], rows: int) -> None:
     scores, shown, default = ranking["scores"], ranking["order"][:rows], ranking["default"]
     title = f"{len(shown)} of {len(scores):,} configs, by the model {ranking['model']}"
-    print(printable(f"{ranking['id']}: {title}"))
+    print_text(f"{ranking['id']}: {title}")
     columns = {key[:-1]: ranking[key] for key in ("scores", "spreads") if key in ranking}
     print_table(
         ["rank", "config", *columns],
@@ -201,7 +201,7 @@ def evaluate(
     ]
     print_table([first, "configs", *metric_titles(result["mean"])], rows + means, len(means))
     counts = [f"{name} ({count:,} of {len(used):,})" for name, count in Counter(used).items()]
-    print(printable(f"Ranked by the model {' or '.join(counts)}."))
+    print_text(f"Ranked by the model {' or '.join(counts)}.")
 
 
 def _of_some(count: int, graphs: int) -> str:
@@ -244,7 +244,8 @@ def explain(
         if len(scores) < 2:
             raise InputError("has fewer than two configs, so there is nothing to compare.")
         config = int(scores.argmin()) if config is None else config
-        against = int(scores.argmax()) if against is None else against
+        if against is None:  # Among equals, it is another config.
+            against = next(int(i) for i in (-scores).argsort(kind="stable") if i != config)
         table = tg.explain(predictor, record.graph, record.configs, config, against)
     shown = top or (len(table) if as_json else _ROWS_SHOWN)
     result = {
@@ -281,25 +282,26 @@ def _choice(layout: str | None, paddings: tuple[float | None, ...] | None) -> st
 
 def _print_explanation(result: dict[str, Any], kind: str) -> None:
     config, against = result["config"], result["against"]
-    print(
-        f"{printable(result['id'])}: config {config} scores {result['score']:.4f}, and config "
-        f"{against} scores {result['against_score']:.4f}, by the model "
-        f"{printable(result['model'])}. Lower is faster.\n"
+    print_text(
+        f"{result['id']}: config {config} scores {result['score']:.4f}, and config {against} "
+        f"scores {result['against_score']:.4f}, by the model {result['model']}. Lower is faster.",
+        "",
     )
+    if not result["nodes"]:
+        print("No node tells them apart.")
+        return
 
-    def cells(row: dict[str, Any]) -> list[str]:
-        label = f"{row['node']} {row['name'] or ''}".strip()
-        choices = [_choice(row[f"{x}layout"], row[f"{x}padding"]) for x in ("", "against_")]
-        return [label, row["opcode"], row["shape"], *choices, f"{row['difference']:+.4f}"]
-
+    rows = []
+    for row in result["nodes"]:
+        first, second = (_choice(row[f"{x}layout"], row[f"{x}padding"]) for x in ("", "against_"))
+        label = f"{row['node']} {row['name'] or row['opcode']}"
+        rows += [[label, str(config), first, f"{row['difference']:+.4f}"]]
+        rows += [[f"  {row['shape']}", str(against), second]]
     others = result["others"]
     sums = [(f"{others['nodes']:,} others", others["difference"])] * (others["nodes"] > 0)
     sums.append(("total", result["difference"]))
-    print_table(
-        ["node", "opcode", "shape", f"config {config}", f"config {against}", "difference"],
-        [*map(cells, result["nodes"]), *([name, *[""] * 4, f"{sum:+.4f}"] for name, sum in sums)],
-        len(sums),
-    )
+    rows += [[name, "", "", f"{part:+.4f}"] for name, part in sums]
+    print_table(["node and shape", "config", "its choice", "difference"], rows, len(sums))
     if kind == "tile":
         print("\nEach config shows its kernel, output and input bounds.")
     else:

@@ -1,6 +1,5 @@
 """The commands for absolute times: `estimate` and `calibrate`."""
 
-import re
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -10,9 +9,17 @@ from typer import Argument, Option
 
 import tpugraphs as tg
 from tpugraphs.cli import options
-from tpugraphs.cli.output import notice, print_json, print_table, printable, shortened
+from tpugraphs.cli.output import (
+    notice,
+    prepare_picture,
+    print_json,
+    print_table,
+    print_text,
+    printable,
+    save_picture,
+    shortened,
+)
 from tpugraphs.cli.profiles import print_errors, print_programs
-from tpugraphs.cli.tuning import TARGET_HELP, Arguments
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder
 from tpugraphs.timing.units import duration
@@ -21,27 +28,7 @@ _ROUTES = {
     "compiled": "The kernels are the compiler's own.",
     "predicted": "The kernels are predicted, not compiled.",
 }
-_PICTURES = (".png", ".svg", ".pdf")
 _UNKNOWN_SHOWN = 5
-SHARDED_HELP = "a built-in training step: llama-1b, llama-8b or llama-70b"
-
-Slice = Annotated[
-    str | None,
-    Option(
-        "--device",
-        metavar="NAME[:TOPOLOGY]",
-        help="tpu-v3, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-7x, as in tpu-v5e:4x4. By default, "
-        "this machine.",
-    ),
-]
-TimeModelFolder = Annotated[
-    str | None,
-    Option(
-        "--model",
-        metavar="DIR",
-        help="A time model, as from calibrate. By default, the pretrained.",
-    ),
-]
 
 
 def estimate(
@@ -49,17 +36,17 @@ def estimate(
         str,
         Argument(
             metavar="TARGET",
-            help=f"{TARGET_HELP} With --mesh, also {SHARDED_HELP}. Or an HLO or StableHLO file, or "
-            "a dump folder.",
+            help=f"{options.TARGET_HELP} With --mesh, also {options.SHARDED_HELP}. Or an HLO or "
+            "StableHLO file, or a dump folder.",
         ),
     ],
-    device: Slice = None,
+    device: options.Slice = None,
     mesh: Annotated[
         str | None,
         Option(metavar="AXIS=N,...", help="The target is called with this mesh, of Auto axes."),
     ] = None,
-    model: TimeModelFolder = None,
-    arguments: Arguments = None,
+    model: options.TimeModelFolder = None,
+    arguments: options.Arguments = None,
     top: Annotated[int, Option(metavar="N", min=0, help="How many kernels to list.")] = 10,
     plot: Annotated[
         Path | None,
@@ -80,7 +67,7 @@ def estimate(
         raise InputError(f"--trace {trace}: name a file that ends in .json or .json.gz.")
     if trace:
         make_folder(trace.expanduser().parent)
-    axes = _axes(mesh) if mesh is not None else None
+    axes = options.mesh_axes(mesh, sized=True) if mesh is not None else None
     found = _estimated(target, arguments, axes, device, options.time_model(model))
     if plot:
         save_picture(found.plot(), plot)
@@ -88,28 +75,6 @@ def estimate(
         found.save_trace(trace)
         notice(f"Saved {trace}, which https://ui.perfetto.dev opens.")
     print_json(found.as_json()) if as_json else _print_estimate(found, top)
-
-
-def prepare_picture(path: Path | None) -> None:
-    if path and path.suffix.lower() not in _PICTURES:
-        raise InputError(f"--plot {path}: name a file that ends in {', '.join(_PICTURES)}.")
-    if path:
-        make_folder(path.expanduser().parent)
-
-
-def save_picture(figure: Any, path: Path) -> None:
-    from tpugraphs.evaluation.plots import save_figure
-
-    save_figure(figure, path.expanduser())
-    notice(f"Saved {path}.")
-
-
-def _axes(text: str) -> dict[str, int]:
-    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9][0-9]{0,8})\s*", part) for part in text.split(",")]
-    axes = {pair[1]: int(pair[2]) for pair in pairs if pair}
-    if len(axes) < len(pairs):
-        raise InputError(f"--mesh {text[:80]}: name each axis once, as in data=4,model=2.")
-    return axes
 
 
 def _estimated(
@@ -137,8 +102,7 @@ def _estimated(
 
 
 def _print_estimate(found: "tg.Estimate", top: int) -> None:
-    for line in str(found).split("\n"):
-        print(printable(line))
+    print_text(*str(found).split("\n"))
     parts = sorted(found.split.items(), key=lambda part: -part[1])
     shares = [
         f"{name} {own / found.seconds:.0%}" for name, own in parts if own / found.seconds > 0.005
@@ -166,7 +130,7 @@ def _print_estimate(found: "tg.Estimate", top: int) -> None:
         print(f"The model has seen no measurement of a {found.device.partition(':')[0]}.")
     for each in found.unknown[:_UNKNOWN_SHOWN]:
         place = f" at {PurePath(each['source']).name}" if each["source"] else ""
-        print(printable(f"Unknown: {each['name']}{place}: {each['cause']}."))
+        print_text(f"Unknown: {each['name']}{place}: {each['cause']}.")
     if more := len(found.unknown[_UNKNOWN_SHOWN:]):
         print(f"{more:,} more are unknown. --json lists them all.")
 
@@ -175,9 +139,11 @@ def calibrate(
     out: Annotated[Path, Option(metavar="DIR", help="Where the model and profiles are written.")],
     targets: Annotated[
         list[str] | None,
-        Argument(metavar="[TARGET]...", help=f"Your own programs, to learn too: {TARGET_HELP}"),
+        Argument(
+            metavar="[TARGET]...", help=f"Your own programs, to learn too: {options.TARGET_HELP}"
+        ),
     ] = None,
-    arguments: Arguments = None,
+    arguments: options.Arguments = None,
     minutes: Annotated[
         float, Option(metavar="M", help="About how long it may take, with earlier runs in --out.")
     ] = 10,
@@ -205,7 +171,7 @@ def calibrate(
 
 def _print_calibration(report: dict[str, Any], out: Path) -> None:
     print(f"Profiled {report['programs']:,} programs, with {report['kernels']:,} kernels.")
-    print(printable(f"Measured on {report['machine']}.") + "\n")
+    print_text(f"Measured on {report['machine']}.", "")
     print_errors(report["left_out"], "left out")
     if report["targets"]:
         print("\nYour programs, before the model learned them:\n")

@@ -16,10 +16,11 @@ from tpugraphs.cli.compilation import use_compilation_cache
 from tpugraphs.cli.output import (
     metric_cells,
     metric_titles,
+    named_rows,
     notice,
     print_json,
     print_table,
-    printable,
+    print_text,
     report_failure,
 )
 from tpugraphs.errors import InputError
@@ -174,8 +175,8 @@ def _report(model: "tg.CostModel", out: Path, as_json: bool) -> None:
         )
         return
     tau = figures.get("valid_kendall_tau")
-    print(
-        f"Saved a {model.kind} model to {printable(str(out))}, after {log[-1]['seconds']:.0f} s: "
+    print_text(
+        f"Saved a {model.kind} model to {out}, after {log[-1]['seconds']:.0f} s: "
         f"the weights of step {kept} of {log[-1]['step']}, with loss {figures['loss']:.3f}"
         + ("." if tau is None else f" and validation tau {tau:.3f}.")
     )
@@ -250,13 +251,17 @@ def crossval(
     if as_json:
         print_json(summary)
         return
-    rows = [_row(graph["id"], graph, graph["std"]) for graph in summary["graphs"]]
+    first, names = named_rows("left-out graph", [graph["id"] for graph in summary["graphs"]])
+    rows = [
+        _row(name, graph, graph["std"])
+        for name, graph in zip(names, summary["graphs"], strict=True)
+    ]
     rows.append(_row("mean", summary["mean"], summary["std"]))
-    print_table(["left-out graph", *metric_titles(summary["mean"])], rows, 1)
+    print_table([first, *metric_titles(summary["mean"])], rows, 1)
     if seeds > 1:
-        print(f"Mean ± standard deviation over {seeds} seeds.")
+        print(f"Means over {seeds} seeds, with tau's standard deviation.")
 
 
 def _row(name: str, means: dict[str, Any], spreads: dict[str, Any]) -> list[str]:
-    cells = zip(metric_cells(means), metric_cells(spreads), strict=True)
-    return [name, *(mean if spread == "-" else f"{mean} ± {spread}" for mean, spread in cells)]
+    (tau, *others), spread = metric_cells(means), metric_cells(spreads)[0]
+    return [name, tau if spread == "-" else f"{tau} ± {spread}", *others]

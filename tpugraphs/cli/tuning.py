@@ -10,23 +10,11 @@ from typer import Argument, Option
 import tpugraphs as tg
 from tpugraphs.cli import options
 from tpugraphs.cli.compilation import use_compilation_cache
-from tpugraphs.cli.output import figure, print_json, print_table, printable
+from tpugraphs.cli.output import figure, print_json, print_table, print_text, printable
 from tpugraphs.errors import InputError
 from tpugraphs.files import make_folder, require_free
 from tpugraphs.timing.units import duration
 
-TARGET_HELP = (
-    "file.py:name, where name() returns (function, args); or a built-in program: mlp, cnn or "
-    "attention, with -small, -medium or -large."
-)
-Arguments = Annotated[
-    str | None,
-    Option(
-        "--args",
-        metavar="NAME",
-        help="The file's tuple of arguments, if the target is the function itself.",
-    ),
-]
 Estimate = Annotated[
     str | None,
     Option(
@@ -55,16 +43,16 @@ def cost(value: int | None, estimated: bool) -> str:
 
 
 def source(measured_by: str, estimated: bool) -> str:
-    return printable(f"These are {measured_by}." if estimated else f"Measured by {measured_by}.")
+    return f"These are {measured_by}." if estimated else f"Measured by {measured_by}."
 
 
 def collect(
     out: Annotated[Path, Option(metavar="DIR", help="Where the records are written.")],
     targets: Annotated[
         list[str] | None,
-        Argument(metavar="[TARGET]...", help=f"{TARGET_HELP} By default, all of those."),
+        Argument(metavar="[TARGET]...", help=f"{options.TARGET_HELP} By default, all of those."),
     ] = None,
-    arguments: Arguments = None,
+    arguments: options.Arguments = None,
     configs: Annotated[int, Option(metavar="N", min=1, help="Layouts to measure.")] = 64,
     estimate: Estimate = None,
     repeats: Repeats = 15,
@@ -144,18 +132,18 @@ def _print_records(results: list[dict[str, Any]]) -> None:
             ),
         )
         for device in sorted({result["measured_by"] for result in measured}):
-            print(source(device, estimated))
+            print_text(source(device, estimated))
     for result in results:
         if not result["path"]:
-            print(printable(result["note"]))
+            print_text(result["note"])
 
 
 def tune(
-    target: Annotated[str, Argument(metavar="TARGET", help=TARGET_HELP)],
+    target: Annotated[str, Argument(metavar="TARGET", help=options.TARGET_HELP)],
     out: Annotated[
         Path | None, Option(metavar="JSON", help="Save the choice, for tpugraphs.load_tuned.")
     ] = None,
-    arguments: Arguments = None,
+    arguments: options.Arguments = None,
     budget: Annotated[
         int | None, Option(metavar="N", min=1, help="Configs to try. By default 32.")
     ] = None,
@@ -227,7 +215,7 @@ def _print_trials(result: dict[str, Any]) -> None:
             for row in [default, *sound[:_ROWS_SHOWN]]
         ),
     )
-    print(f"\n{printable(result['verdict'])}\n{source(result['measured_by'], estimated)}")
+    print_text("", result["verdict"], source(result["measured_by"], estimated))
     if result["path"]:
         print(f"The choice is saved in {printable(result['path'])}.")
 
@@ -275,6 +263,8 @@ def demo(
         f"\nKendall tau, predicted against measured: {figure(result['kendall_tau'], '.2f')}\n"
         f"The same model, untrained:               {figure(untrained, '.2f')}\n"
         f"The ceiling, between two measurements:   {figure(result['ceiling'], '.2f')}\n"
-        f"\nMeasured by {printable(result['measured_by'])}.\n"
-        f"The plot is {printable(result['plot'])}, beside the records and the model."
+    )
+    print_text(
+        source(result["measured_by"], estimated=False),
+        f"The plot is {result['plot']}, beside the records and the model.",
     )

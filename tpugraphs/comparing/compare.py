@@ -15,9 +15,8 @@ from tpugraphs.comparing.jobs import Study
 from tpugraphs.comparing.tiers import Tiers
 from tpugraphs.errors import InputError
 from tpugraphs.files import StrPath
-from tpugraphs.timing.devices import slice_named
 from tpugraphs.timing.model import TimeModel, as_time_model, warn_if_uncalibrated
-from tpugraphs.timing.sources import is_present, local_slice, require_present
+from tpugraphs.timing.sources import is_present, named_or_local, require_present
 
 
 def compare(
@@ -55,7 +54,7 @@ def compare(
         fresh: uses nothing from the cache.
         progress: shows progress bars.
     """
-    where = slice_named(device) if device else local_slice()
+    where = named_or_local(device)
     if isinstance(measure, bool) or not isinstance(measure, int) or measure < 0:
         raise InputError(f"measure is {measure!r}. Give how many to measure, from 0 up.")
     if timeout is not None and not 0 < timeout <= 1e6:
@@ -95,7 +94,7 @@ def _choices(
 
 
 def _devices(device: str | None) -> int:
-    where = slice_named(device) if device else local_slice()
+    where = named_or_local(device)
     if not where.topology and not is_present(where):
         raise InputError(f"a mesh divides a slice. Give {where} a topology, as in tpu-v5e:4x4.")
     return where.size if where.topology else jax.device_count()

@@ -27,8 +27,7 @@ from tpugraphs.comparing import jobs
 from tpugraphs.comparing.results import Outcome
 from tpugraphs.comparing.shipping import is_users_file
 from tpugraphs.errors import InputError
-from tpugraphs.timing.devices import slice_named
-from tpugraphs.timing.sources import is_present, local_slice
+from tpugraphs.timing.sources import is_present, named_or_local
 
 _IDLE_SECONDS = 20  # A process is kept for the next job of its run, since importing JAX is slow.
 _SERVE = "from tpugraphs.comparing.isolation import serve; serve()"
@@ -59,7 +58,7 @@ class Job(NamedTuple):
 
 def perform(job: Job) -> Outcome:
     """What an executor calls. An accelerator belongs to one process, so its jobs stay there."""
-    where = slice_named(job.device) if job.device else local_slice()
+    where = named_or_local(job.device)
     if isinstance(job.study, jobs.Study) or (where.device.platform != "cpu" and is_present(where)):
         return _in_a_thread(job)
     process = next(

@@ -21,7 +21,7 @@ from tpugraphs.comparing.results import Checked, Compiled, Timed, Timings, Trace
 from tpugraphs.data.profiles.timed_modules import write_timed_module
 from tpugraphs.errors import InputError
 from tpugraphs.timing import jax_internals, sources
-from tpugraphs.timing.devices import Slice, slice_named
+from tpugraphs.timing.devices import Slice
 from tpugraphs.timing.profiling import Runnable, profiled, runnable
 from tpugraphs.tuning.checking import OutputCheck
 from tpugraphs.tuning.function import TracedFunction
@@ -41,7 +41,7 @@ class Study(NamedTuple):
 
     @property
     def where(self) -> Slice:
-        return slice_named(self.device) if self.device else sources.local_slice()
+        return sources.named_or_local(self.device)
 
 
 def trace(study: Study, number: int) -> Traced:

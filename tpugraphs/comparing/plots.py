@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tpugraphs.comparing.choices import described, varied
 from tpugraphs.comparing.comparison import Candidate
-from tpugraphs.evaluation.plots import add_legend, label, new_figure
+from tpugraphs.figures import add_legend, label, new_figure
 from tpugraphs.timing.units import duration
 
 _STYLES = {  # A colour, a marker and its filling.

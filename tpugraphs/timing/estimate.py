@@ -12,7 +12,7 @@ from tpugraphs.timing.kernel_rows import BOUNDS, KernelEstimate, kernel_rows
 from tpugraphs.timing.model import TimeModel, as_time_model, device_model, warn_if_uncalibrated
 from tpugraphs.timing.perfetto import write_trace
 from tpugraphs.timing.planning import Plan, Route, plan_of, without_garbage_collection
-from tpugraphs.timing.sources import local_slice, source_of
+from tpugraphs.timing.sources import named_or_local, source_of
 from tpugraphs.timing.timeline import Timeline
 from tpugraphs.timing.units import duration, size
 from tpugraphs.timing.work import Workbook
@@ -106,7 +106,7 @@ def estimate(
         device: as in "tpu-v5e" or "tpu-v5e:4x4". By default, this machine's.
         model: a `TimeModel` or its folder. By default, the pretrained one.
     """
-    where = slice_named(device) if device else local_slice()
+    where = named_or_local(device)
     model = as_time_model(model)
     source = source_of(fn, args, where)
     with concerning(fn if isinstance(fn, str | Path) else "the program"):

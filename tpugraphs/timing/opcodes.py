@@ -4,8 +4,9 @@ from math import prod
 
 from tpugraphs.data.hlo.details import trip_count
 from tpugraphs.data.hlo.program import Op
+from tpugraphs.features.physics import LANES
 from tpugraphs.timing.devices import Device
-from tpugraphs.timing.tiling import LANES, minor_axes
+from tpugraphs.timing.tiling import minor_axes
 
 # For each element: simple vector operations, and those of the unit for exponentials and the like.
 _COSTS = {

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from tpugraphs.evaluation.plots import add_legend, label, new_figure
+from tpugraphs.figures import add_legend, label, new_figure
 from tpugraphs.timing.devices import Device
 from tpugraphs.timing.evaluation import Compared
 from tpugraphs.timing.kernel_rows import BOUNDS, KernelEstimate

@@ -9,8 +9,9 @@ from tpugraphs.data.hlo.details import attributes_of, group_of, trip_count
 from tpugraphs.data.hlo.kernels import CONTROL
 from tpugraphs.data.hlo.program import Body, Op, Program
 from tpugraphs.data.hlo.shapes import Shape, shape_of
+from tpugraphs.features.physics import LANES, SUBLANES
 from tpugraphs.timing import opcodes
-from tpugraphs.timing.tiling import LANES, SUBLANES, minor_axes
+from tpugraphs.timing.tiling import minor_axes
 
 _EFFECTS = {"parameter", "infeed", "outfeed", "send", "send-done", "recv", "recv-done"}
 _NEVER_MERGED = {*_EFFECTS, *CONTROL, "rng", "custom-call", "opt-barrier", "after-all"}

@@ -55,7 +55,7 @@ def simulated_mesh(**axes: int) -> Mesh:
 
 def mesh_for(axes: dict[str, int], device: str | None) -> Mesh:
     """Of this machine's devices if they are the ones meant, and else simulated."""
-    where, count = slice_named(device) if device else local_slice(), prod(axes.values())
+    where, count = named_or_local(device), prod(axes.values())
     if where.topology and count != where.size:
         _refuse_mesh(count, where)
     if is_present(where, count):
@@ -79,6 +79,10 @@ def local_slice() -> Slice:
     if device is None:
         raise InputError(f"this machine's {present.device_kind} is not known. Name a device.")
     return Slice(device)
+
+
+def named_or_local(device: str | None) -> Slice:
+    return slice_named(device) if device else local_slice()
 
 
 def source_of(program: Any, args: Sequence[Any], where: Slice) -> Source:

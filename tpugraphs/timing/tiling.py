@@ -9,9 +9,8 @@ import numpy as np
 
 from tpugraphs.data.hlo.program import Op
 from tpugraphs.data.hlo.shapes import Shape
+from tpugraphs.features.physics import LANES, SUBLANES
 from tpugraphs.timing.devices import Device
-
-LANES, SUBLANES = 128, 8
 
 
 class Matmul(NamedTuple):

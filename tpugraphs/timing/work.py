@@ -7,11 +7,11 @@ from tpugraphs.data.hlo.details import StatedCost, attributes_of, backend_settin
 from tpugraphs.data.hlo.kernels import COLLECTIVES, FREE, MATMULS, Kernel
 from tpugraphs.data.hlo.program import Op
 from tpugraphs.errors import InputError
+from tpugraphs.features.physics import LANES
 from tpugraphs.timing import opcodes
 from tpugraphs.timing.collectives import Traffic, group_size, traffic_of
 from tpugraphs.timing.devices import Slice
 from tpugraphs.timing.tiling import (
-    LANES,
     Matmul,
     dot_matmul,
     matmul_of,

@@ -140,16 +140,16 @@ def _settings(
     init: CostModel | None,
 ) -> tuple[Recipe, CostModel | None]:
     """The recipe as it applies here, and the model to continue from with its overrides."""
-    measured, overridden = sum(record.measured for record in records), with_full_keys(overrides)
+    measured = sum(record.measured for record in records)
     if init and name is None and measured <= _FEW_MEASUREMENTS:
         name = "adapt"
-        if steps is None and "training.steps" not in overridden:
+        if steps is None and "training.steps" not in overrides:
             steps = adapting_steps(measured)
     recipe = recipe_for(records[0], name, overrides, steps)
     if init:
         checked = flatten(recipe.model_dump(mode="json"))
         stated = stated_settings(name) if name else {}
-        init = adjusted(init, {key: checked[key] for key in overridden}, stated)
+        init = adjusted(init, {key: checked[key] for key in overrides}, stated)
     return settled(recipe, records, init), init
 
 

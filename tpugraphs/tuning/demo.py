@@ -8,7 +8,8 @@ import numpy as np
 
 from tpugraphs import metrics
 from tpugraphs.data.record import Record
-from tpugraphs.evaluation.plots import plot_ranks, save_figure
+from tpugraphs.evaluation.plots import plot_ranks
+from tpugraphs.figures import save_figure
 from tpugraphs.files import make_folder
 from tpugraphs.training.run import train
 from tpugraphs.tuning.collection import collect, save_collected

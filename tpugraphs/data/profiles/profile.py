@@ -25,8 +25,9 @@ class Profile:
         name: the program's name.
         device: the device's name or kind, if the file says it.
         seconds: one run of the whole program, if the file says it.
-        timings: for each kernel that was timed, its runs and the seconds of one.
-        schedule: all kernels in order. None if the file has kernels but not their program.
+        timings: for each kernel that was timed, its `runs` and the `seconds` of one. The keys are
+            opaque: `TimeModel.evaluate` gives a table of the kernels by name.
+        schedule: opaque, or None if the file has kernels but not their program.
         path: the file.
     """
 

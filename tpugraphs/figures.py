@@ -1,0 +1,64 @@
+"""Matplotlib figures that need no screen, with users' names drawn as plain text."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tpugraphs.files import write_atomically
+
+_LONGEST_NAME = 44
+
+
+class _ShownFigure(Figure):
+    """A notebook displays it even if `pyplot` was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        return _rendered(self, "png")
+
+
+def new_figure(width: float = 7, height: float = 4.4) -> Figure:
+    return _ShownFigure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def label(name: object) -> str:
+    """A name that fits on a plot. Draw it with `parse_math=False`, or dollars start a formula.
+
+    >>> label("a" * 30 + "b" * 30)
+    'aaaaaaaaaaaaaaaaaaaaa…bbbbbbbbbbbbbbbbbbbbb'
+    """
+    text, half = "".join(c if c.isprintable() else "?" for c in str(name)), _LONGEST_NAME // 2 - 1
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[-half:]}"
+
+
+def labels(ids: Sequence[str]) -> list[str]:
+    """Without the collection, if they all have the same."""
+    collections = {str(name).rpartition(":")[0] for name in ids}
+    return [label(str(name).rpartition(":")[2] if len(collections) == 1 else name) for name in ids]
+
+
+def add_legend(figure: Figure, handles: Sequence[Any], columns: int = 3, **style: Any) -> None:
+    names = [handle.get_label() for handle in handles]
+    legend = figure.legend(
+        handles,
+        [""] * len(names),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        **style,
+    )
+    # Set afterwards, since Matplotlib hides a name that begins with an underscore.
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    write_atomically(path, _rendered(figure, path.suffix.removeprefix(".")))
+
+
+def _rendered(figure: Figure, format: str) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format=format)
+    return stream.getvalue()

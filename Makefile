@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-tfgnn test-tpu test-lowest test-newest test-install speed lint pretrained
+.PHONY: install demo docs test test-slow test-tfgnn test-tpu test-lowest test-newest test-install speed lint pretrained
 
 install: .venv/installed
 
@@ -21,9 +21,11 @@ docs: install
 # to use its older emitters, which compile sooner. The many processes that they start reuse bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 IS_JAX_0_10 = $(shell $(BIN)/python -c "import jaxlib; print(jaxlib.__version__[:5] == '0.10.' or '')")
-test: install
+test: MARKED = not slow
+test-slow: MARKED = slow
+test test-slow: install
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(if $(IS_JAX_0_10),XLA_FLAGS=--xla_cpu_use_fusion_emitters=false) \
-		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+		$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "$(MARKED)"
 
 # TensorFlow, the TPU compiler, and other versions of our dependencies each get an environment.
 .PRECIOUS: .venv-%/installed

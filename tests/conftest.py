@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -12,6 +13,13 @@ from tpugraphs.cli.compilation import use_compilation_cache
 
 # Tests compare to float32 rounding, which an accelerator's default precision would not reach.
 jax.config.update("jax_default_matmul_precision", "highest")
+# JAX's caches hold millions of objects, which the collector would search over and over.
+gc.set_threshold(100_000)
+
+# With a core each, parallel workers lose no time to XLA's threads, which spin as they wait.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
 
 
 @pytest.fixture(scope="session", autouse=True)

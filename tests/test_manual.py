@@ -39,8 +39,9 @@ def test_every_public_name_and_flag_is_in_the_manual():
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
-    assert write_api.PAGE.read_text() == write_api.page(), "run `make docs`"
-    assert all(f"### tg.{name}\n" in write_api.page() for name in tg.__all__)
+    page = write_api.page()
+    assert write_api.PAGE.read_text() == page, "run `make docs`"
+    assert all(f"### tg.{name}\n" in page for name in tg.__all__)
 
 
 def test_help_lists_each_command_once_under_its_job(capsys):

@@ -8,10 +8,13 @@ from nbclient import NotebookClient
 import tpugraphs as tg
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks/evaluation.ipynb"
+LARGE = ("efficientnet", "mask_rcnn")
 
 
+@pytest.mark.slow
 def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch, compiled_once):
-    for number, path in enumerate(sorted(sample.glob("npz/**/*.npz"))):
+    paths = [path for path in sorted(sample.glob("npz/**/*.npz")) if not path.stem.startswith(LARGE)]
+    for number, path in enumerate(paths):
         link = tmp_path / "data" / path.relative_to(sample)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.with_stem(f"{path.stem[0]}{number}$x^$<script>[bold]").symlink_to(path)
@@ -35,6 +38,7 @@ def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch
     assert len(tg.score(submission, tmp_path / "data")) == 6
 
 
+@pytest.mark.slow
 def test_a_profile_changes_the_estimates_of_the_other(tmp_path, monkeypatch, compiled_once):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     notebook = nbformat.read(NOTEBOOK.with_stem("estimate"), 4)

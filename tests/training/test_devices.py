@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import jax
 import numpy as np
 import pytest
 
@@ -49,7 +50,10 @@ def test_two_processes_give_the_gradients_and_scores_of_one(alone, tmp_path):
         assert_same_outcome(Outcome(own["loss"], scores, own), alone)
 
 
-def test_a_run_of_two_processes_outlives_the_death_of_either(tmp_path):
+@pytest.mark.slow
+def test_a_run_of_two_processes_outlives_the_death_of_either(tmp_path, request):
+    if jax.__version_info__ < (0, 11):  # Later, a cached step waits for its peers for ever.
+        request.getfixturevalue("compiled_once")
     data, settings = write_data(tmp_path / "data"), {"steps": 60, "graphs_per_step": 1, "every": 20}
     with started_pair([*train_command(data, tmp_path / "calm", **settings), "--json"]) as pair:
         printed = [process.communicate(timeout=240) for process in pair]

@@ -61,6 +61,7 @@ def stop_at(monkeypatch, interruptible):
     return stop
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_moment_ends_with_the_same_weights(tmp_path):
     data, rng = write_data(tmp_path / "data"), np.random.default_rng(0)
     settings = {"steps": 15 * KILLS, "every": 7, "head_tuning": 0.3}

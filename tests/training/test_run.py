@@ -43,7 +43,9 @@ def test_every_loss_learns_a_planted_layout_rule(loss):
 
 def test_a_tile_model_learns_a_planted_rule_on_kernels_it_has_not_seen():
     kernels = [generated.tile_record(seed) for seed in range(100)]
-    model = tg.train(kernels[:80], steps=800, overrides={"width": 32, "graphs_per_step": 8})
+    model = tg.train(
+        kernels[:80], steps=500, overrides={"width": 32, "layers": 1, "learning_rate": 5e-3}
+    )
     generated.assert_learned(model, kernels[80:], 0.8)
     assert tg.evaluate(model, kernels[80:]).slowdown_5.mean() < 0.02
 

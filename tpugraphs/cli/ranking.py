@@ -98,7 +98,7 @@ def _print_ranking(ranking: dict[str, Any], rows: int) -> None:
     )
     if default is not None:
         ahead = sum(score < scores[default] for score in scores)
-        print(f"The compiler's default is config {default}, and {ahead:,} score lower.")
+        print(f"The compiler's default is config {default}, at rank {ahead + 1:,}.")
 
 
 def evaluate(

@@ -186,7 +186,7 @@ def plot_taus(table: pd.DataFrame, references: pd.DataFrame | None = None) -> Fi
 def _bars(axes: Axes, table: pd.DataFrame, rules: dict[str, pd.DataFrame]) -> list[Any]:
     places = np.arange(len(table))
     handles: list[Any] = [axes.barh(places, table.kendall_tau, 0.7, alpha=0.5, label="the model")]
-    for number, ((name, rows), marker) in enumerate(zip(rules.items(), cycle("osD^")), start=1):
+    for number, ((name, rows), marker) in enumerate(zip(rules.items(), cycle("osD^v")), start=1):
         taus = table.id.map(rows.groupby("id").kendall_tau.mean())
         handles += axes.plot(taus, places, marker, color=f"C{number}", markersize=5, label=name)
     axes.set_yticks(places, labels(list(table.id)), parse_math=False)

@@ -13,7 +13,9 @@ LARGE = ("efficientnet", "mask_rcnn")
 
 @pytest.mark.slow
 def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch, compiled_once):
-    paths = [path for path in sorted(sample.glob("npz/**/*.npz")) if not path.stem.startswith(LARGE)]
+    paths = [
+        path for path in sorted(sample.glob("npz/**/*.npz")) if not path.stem.startswith(LARGE)
+    ]
     for number, path in enumerate(paths):
         link = tmp_path / "data" / path.relative_to(sample)
         link.parent.mkdir(parents=True, exist_ok=True)

@@ -33,12 +33,6 @@ def label(name: object) -> str:
     return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[-half:]}"
 
 
-def labels(ids: Sequence[str]) -> list[str]:
-    """Without the collection, if they all have the same."""
-    collections = {str(name).rpartition(":")[0] for name in ids}
-    return [label(str(name).rpartition(":")[2] if len(collections) == 1 else name) for name in ids]
-
-
 def add_legend(figure: Figure, handles: Sequence[Any], columns: int = 3, **style: Any) -> None:
     names = [handle.get_label() for handle in handles]
     legend = figure.legend(

@@ -55,6 +55,19 @@ def test_explain_lists_parts_that_add_up(run, tmp_path):
     assert run("explain --json --id other", tmp_path)["id"] == "other"
 
 
+def test_explain_compares_with_the_slowest_config_by_default(run, tmp_path):
+    arrays = generated.layout_arrays(0)
+    path = generated.save(tmp_path / "a.npz", arrays)
+    scores = run("rank --json", path)[0]["scores"]
+    slowest = scores.index(max(scores))
+    for chosen in ("", "--config 7", f"--config {slowest}"):
+        assert run(f"explain --json {chosen}", path)["against"] == slowest
+
+    arrays["node_config_feat"][:] = arrays["node_config_feat"][0]
+    among_equals = run("explain --json", generated.save(tmp_path / "equal.npz", arrays))
+    assert (among_equals["config"], among_equals["against"]) == (0, 1)
+
+
 def test_evaluate_saves_the_plots_that_apply(run, tmp_path):
     path = generated.save(tmp_path / "$x^$.npz", generated.layout_arrays(0))
     cutting = generated.SMALL | {"segments.when": "always", "segments.nodes": 8}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tpugraphs.layers import Context
-from tpugraphs.models.rarity import TermAttention
+from tpugraphs.models.rarity import _PACE, TermAttention
 from tpugraphs.sharing.batch import States
 
 
@@ -14,6 +14,6 @@ def test_a_cost_is_scaled_by_a_power_of_how_rare_it_is(share, powers):
     terms = np.array([[3], [0], [3]], np.float32)
     rows = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
     attention = TermAttention(1)
-    attention.overall[...] += np.array(powers)[:, None] / 0.03
+    attention.overall[...] += np.array(powers)[:, None] / _PACE
     scaled = attention(terms, rows, states, Context(2, (), None))[:, 0]
     np.testing.assert_allclose(scaled, [3 * min(1 / share, 32) ** sum(powers), 0, 3], rtol=0.04)

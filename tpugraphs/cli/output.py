@@ -106,10 +106,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart
 
 def named_rows(title: str, names: Sequence[str]) -> tuple[str, list[str]]:
     """A first column for a terminal, where a collection that all ids share goes into the title."""
-    collections = {name.rpartition(":")[0] for name in names}
-    if len(collections) != 1 or not sys.stdout.isatty() or not (shared := collections.pop()):
-        return title, [*names]
-    return f"{title} of {printable(shared)}", [name.rpartition(":")[2] for name in names]
+    from tpugraphs.data.record import shared_collection
+
+    shared, short = shared_collection(names)
+    if shared and sys.stdout.isatty():
+        return f"{title} of {shared}", short
+    return title, [*names]
 
 
 def metric_titles(figures: dict[str, Any]) -> list[str]:

@@ -137,6 +137,7 @@ def evaluate(
     from tpugraphs.data.loading import evaluation_split, of_kind
     from tpugraphs.evaluation import report
 
+    # Chosen here, so that the references see the same records as the model.
     records = evaluation_split(of_kind(records, choose.kind))
     used, untrained = [], []
 
@@ -243,9 +244,11 @@ def explain(
         scores = predictor.predict(record.graph, record.configs)
         if len(scores) < 2:
             raise InputError("has fewer than two configs, so there is nothing to compare.")
-        config = int(scores.argmin()) if config is None else config
-        if against is None:  # Among equals, it is another config.
-            against = next(int(i) for i in (-scores).argsort(kind="stable") if i != config)
+        slowest = int(scores.argmax())
+        if config is None:
+            config = int(scores.argmin())
+            slowest += slowest == config  # All are equal, so any other will do.
+        against = slowest if against is None else against
         table = tg.explain(predictor, record.graph, record.configs, config, against)
     shown = top or (len(table) if as_json else _ROWS_SHOWN)
     result = {

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -275,6 +276,19 @@ def record_id(path: Path) -> str:
     """
     collection = collection_at(path)
     return f"{collection}:{path.stem}" if collection else path.stem
+
+
+def shared_collection(ids: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The collection that all these ids begin with, if there is one, and what is left of each.
+
+    >>> shared_collection(["tile:xla:a", "tile:xla:b"])
+    ('tile:xla', ['a', 'b'])
+    >>> shared_collection(["tile:xla:a", "b"])
+    (None, ['tile:xla:a', 'b'])
+    """
+    parts = [split_id(name) for name in ids]
+    shared = parts[0][0] if len({collection for collection, _ in parts}) == 1 else None
+    return shared, [stem for _, stem in parts] if shared else [*ids]
 
 
 def split_id(name: str) -> tuple[str | None, str]:

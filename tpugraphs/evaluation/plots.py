@@ -1,6 +1,6 @@
 """Pictures of rankings, runs and segments, as Matplotlib figures that need no screen."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ from tpugraphs import metrics
 from tpugraphs.data.arrays import AnyArray, numbers
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.loading import RecordsLike
+from tpugraphs.data.record import shared_collection
 from tpugraphs.errors import InputError, concerning
 from tpugraphs.evaluation.report import Scored, labelled, scored
 from tpugraphs.features.settings import Partitioner
-from tpugraphs.figures import add_legend, label, labels, new_figure
+from tpugraphs.figures import add_legend, label, new_figure
 from tpugraphs.files import StrPath
 from tpugraphs.models.predictor import Predictor, kind_of
 from tpugraphs.segment.partition import partition as partition_nodes
@@ -53,7 +54,7 @@ def plot_ranks(rankings: Predictor | Rankings, records: RecordsLike | None = Non
     rows, columns = (1, len(graphs)) if len(graphs) < 4 else (2, -(-len(graphs) // 2))
     figure = new_figure(1 + 3.6 * columns, 0.6 + 3.6 * rows)
     for place, (name, (scores, targets)) in enumerate(
-        zip(labels(list(graphs)), graphs.values(), strict=True), start=1
+        zip(_labels(graphs), graphs.values(), strict=True), start=1
     ):
         axes, count = figure.add_subplot(rows, columns, place), len(scores)
         shown = np.random.default_rng(0).permutation(count)[:_MOST_DOTS]
@@ -86,7 +87,7 @@ def plot_slowdowns(rankings: Predictor | Rankings, records: RecordsLike | None =
     axes = figure.subplots()
     lines: list[Any] = []
     if len(graphs) <= _MOST_DRAWN_SINGLY:
-        for name, row in zip(labels(list(graphs)), ours, strict=True):
+        for name, row in zip(_labels(graphs), ours, strict=True):
             lines += axes.plot(ks, row, marker=".", label=name)
     else:
         low, median, high = np.quantile(ours, [0.1, 0.5, 0.9], axis=0)
@@ -189,7 +190,7 @@ def _bars(axes: Axes, table: pd.DataFrame, rules: dict[str, pd.DataFrame]) -> li
     for number, ((name, rows), marker) in enumerate(zip(rules.items(), cycle("osD^v")), start=1):
         taus = table.id.map(rows.groupby("id").kendall_tau.mean())
         handles += axes.plot(taus, places, marker, color=f"C{number}", markersize=5, label=name)
-    axes.set_yticks(places, labels(list(table.id)), parse_math=False)
+    axes.set_yticks(places, _labels(table.id), parse_math=False)
     axes.axvline(0, color="black", linewidth=1)
     axes.set(
         xlabel="Kendall tau (0 is a random order)", ylabel="graph", ylim=(-0.7, len(table) - 0.3)
@@ -203,7 +204,7 @@ def _curve(axes: Axes, table: pd.DataFrame, rules: dict[str, pd.DataFrame]) -> l
     for name, rows in {"the model": table, **rules}.items():
         taus = np.sort(rows.kendall_tau.dropna())
         handles += axes.plot(np.linspace(0, 100, len(taus)), taus, label=name)
-    worst = zip(labels(list(table.id))[:_WORST_NAMED], table.kendall_tau, strict=False)
+    worst = zip(_labels(table.id)[:_WORST_NAMED], table.kendall_tau, strict=False)
     note = "\n".join(["lowest:", *(f"{name}   {tau:+.2f}" for name, tau in worst)])
     box = {"facecolor": "white", "edgecolor": "0.8", "alpha": 0.9}
     axes.text(97, -0.93, note, ha="right", size=8, bbox=box, parse_math=False)
@@ -281,8 +282,12 @@ def plot_segments(
         axes.locator_params(integer=True, min_n_ticks=1)
     cut = np.count_nonzero(joined[:, 0] != joined[:, 1]) / max(len(joined), 1)
     figure.suptitle(
-        f"{labels([name])[0]}: {len(kept):,} of {len(graph.node_feat):,} nodes kept, in {count:,} "
+        f"{_labels([name])[0]}: {len(kept):,} of {len(graph.node_feat):,} nodes kept, in {count:,} "
         f"segment{'s' * (count > 1)}; {cut:.0%} of their edges cut",
         parse_math=False,
     )
     return figure
+
+
+def _labels(ids: Iterable[object]) -> list[str]:
+    return [label(name) for name in shared_collection([*map(str, ids)])[1]]

@@ -12,7 +12,7 @@ from scipy.stats import kendalltau
 import tpugraphs as tg
 from tests.generated import assert_same_scores
 from tpugraphs.timing.units import duration
-from tpugraphs.tuning import demo, programs
+from tpugraphs.tuning import demo
 
 FILE = """
 import jax.numpy as jnp
@@ -91,8 +91,7 @@ def test_hlo_text_converts_and_ranks_alike(run, tmp_path, layout_model):
 
 
 def test_the_demo_reports_on_a_program_that_it_did_not_train_on(run, monkeypatch, tmp_path):
-    few = {name: programs.BUILT_IN[name] for name in ("mlp-small", demo.LEFT_OUT)}
-    monkeypatch.setattr(demo, "BUILT_IN", few)
+    monkeypatch.setattr(demo, "PROGRAMS", ("mlp-small", demo.LEFT_OUT))
     result = run("demo --configs 6 --steps 5 --json")
     model, record = tg.CostModel.load("runs/demo-1/model"), tg.load_all("runs/demo-1/left-out")[0]
     assert model.spec.provenance["trained_on"] == ["mlp-small"]

@@ -18,6 +18,8 @@ from tpugraphs.tuning.programs import BUILT_IN
 _log = logging.getLogger(__name__)
 
 LEFT_OUT = "attention-medium"
+# Compiling their layouts is most of the demo's minute, so it trains on the small ones alone.
+PROGRAMS = ("mlp-small", "cnn-small", "attention-small", LEFT_OUT)
 
 # The candidates are random, so there is nothing to learn from which options are popular.
 # What pads a TPU's tiles says little about this device, so the model must learn more than usual,
@@ -28,15 +30,15 @@ _RECIPE = {
     "training.loss": "pairwise_hinge",
     "training.learning_rate": 3e-3,
     "training.dropout": 0.3,
-    "training.graphs_per_step": 4,
+    "training.graphs_per_step": 3,
 }
 
 
 def run_demo(folder: Path, configs: int, steps: int, seed: int) -> dict[str, Any]:
     """Writes `train/`, `left-out/`, `model/` and `ranking.png` into a new folder."""
     records = {}
-    for number, name in enumerate(BUILT_IN, start=1):
-        _log.info("Measuring %d layouts of %s (%d of %d)", configs, name, number, len(BUILT_IN))
+    for number, name in enumerate(PROGRAMS, start=1):
+        _log.info("Measuring %d layouts of %s (%d of %d)", configs, name, number, len(PROGRAMS))
         records[name] = _measure(name, configs, seed, fresh=False)
         split = folder / ("left-out" if name == LEFT_OUT else "train")
         make_folder(split)

@@ -82,7 +82,8 @@ def _breakdown(axes: Axes, kernels: Sequence[KernelEstimate], seconds: float) ->
         left = 0.0
         for bound, colour in _COLOURS.items():
             share = 100 * sum(k.total_seconds for k in others if k.bound == bound) / seconds
-            axes.barh(len(top), share, left=left, color=colour)
+            if share:  # An empty bar would pin the axis to its end.
+                axes.barh(len(top), share, left=left, color=colour)
             left += share
     axes.set_yticks(range(len(names)), names, size=8, parse_math=False)
     axes.invert_yaxis()

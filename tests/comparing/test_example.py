@@ -5,6 +5,7 @@ import tpugraphs as tg
 from examples.choose_sharding import SLICES, build, compared
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_this_process")
 @pytest.mark.parametrize("device", SLICES)
 def test_the_first_tier_never_drops_what_the_second_would_have_chosen(device):

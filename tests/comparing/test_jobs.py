@@ -81,6 +81,7 @@ def test_a_broken_executor_is_named_in_each_failure():
     assert found.reason.startswith("Every candidate failed. The first (way=left): the executor")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_no_finished_job_done_again(tmp_path):
     log, widths = tmp_path / "log", [512, 520, 528]
     command = [sys.executable, "-m", "tpugraphs", "compare", f"{builds.__file__}:logged", "--json"]

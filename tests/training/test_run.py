@@ -50,6 +50,7 @@ def test_a_tile_model_learns_a_planted_rule_on_kernels_it_has_not_seen():
     assert tg.evaluate(model, kernels[80:]).slowdown_5.mean() < 0.02
 
 
+@pytest.mark.slow
 def test_training_improves_the_ranking_of_a_real_program_that_it_has_not_seen(real):
     model = tg.train([real(name) for name in ("alexnet", "mask_rcnn", "resnet50", "unet3d")])
     generated.assert_learned(model, real("efficientnet"), 0.45, gain=0.01)

@@ -10,6 +10,7 @@ import numpy as np
 
 import tpugraphs as tg
 from benchmarks.resuming import work_folder
+from tpugraphs.data.record import stem_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Folds:
     @cached_property
     def programs(self) -> dict[str, tg.Record]:
         records = tg.load_all(self.data / "npz/layout/xla/default/train")
-        return {record.id.rpartition(":")[2]: record for record in records}
+        return {stem_of(record): record for record in records}
 
     def model(
         self, left_out: str, seed: int, recipe: str = "layout", **overrides: Any

@@ -183,3 +183,15 @@ def test_an_axis_of_length_one_costs_no_kernel(shape):
 
     found = tg.estimate(scaled, jax.ShapeDtypeStruct(shape, "float32"), device="tpu-v4")
     assert len(found.kernels) == 3  # The sum, its root, and the division.
+
+
+def test_the_plot_leaves_a_margin_when_the_other_kernels_take_longest():
+    def chain(x):
+        for width in range(128, 168):
+            x = jnp.tanh(x @ jnp.ones((x.shape[1], width)))
+        return x
+
+    _, breakdown = on_v5e(chain, array(8192, 128)).plot().axes
+    *_, others = ends = [bar.get_x() + bar.get_width() for bar in breakdown.patches]
+    assert others == max(ends)
+    assert breakdown.get_xlim()[1] > 1.01 * others

@@ -75,6 +75,25 @@ def test_each_call_of_one_jitted_function_goes_to_its_own_scope_and_line():
         found.by("layer")
 
 
+def test_a_row_of_like_kernels_names_the_module_that_holds_them_all():
+    @jax.named_scope("stack")
+    def stack(x, weights):
+        for number, each in enumerate(weights):
+            with jax.named_scope(f"layer_{number}"):
+                x = x @ each
+        return x
+
+    sizes = [(4096, 4096)] * 3 + [(4096, 8192), (8192, 4096), (4096, 2048)]
+    found = on_v6e(stack, array(8192, 4096), [array(*size) for size in sizes])
+    assert {(k.count, k.module) for k in found.kernels if k.shape == "bf16[8192,4096]"} == {
+        (3, "stack"),
+        (1, "stack/layer_4"),
+    }
+    rows = dict(grouped(found.kernels))
+    assert rows["dot bf16[8192,4096]"].module == "stack"
+    assert rows["dot bf16[8192,2048]"].module == "stack/layer_5"
+
+
 def test_a_program_without_kernels_still_adds_up():
     found = on_v6e(lambda x: (), array(8))
     assert found.by("phase").seconds.sum() == found.seconds

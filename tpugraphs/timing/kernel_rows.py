@@ -1,7 +1,9 @@
 """What a user is told of each kernel."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from tpugraphs.hardware.links import group_size
@@ -21,7 +23,8 @@ class KernelEstimate:
     Attributes:
         name: in the HLO.
         opcode, shape: of the op that says most about it.
-        source, module: the user's "file:line" and module, if the program says them.
+        source, module: the user's "file:line", and the module that holds all of them, if the
+            program says them.
         seconds: of one run.
         count: its runs in one call of the program.
         total_seconds: what these add to the call. Less than `seconds * count` where they overlap
@@ -52,31 +55,28 @@ class KernelEstimate:
 
 def kernel_rows(workload: Workload, roofline: Roofline, found: Prediction) -> list[KernelEstimate]:
     """Those that add most come first."""
-    groups: dict[tuple[Work, str | None], list[Any]] = {}
-    for kernel, runs, exposed in found.timeline.totals():
-        key = workload.works[workload.kinds[kernel]], kernel.source
-        group = groups.setdefault(key, [kernel, 0, 0, 0])
-        group[1] += runs
-        group[2] += runs * found.seconds[workload.kinds[kernel]]
-        group[3] += exposed
-    bounds = bounds_of(roofline, workload)
-    rows = [
-        KernelEstimate(
-            **identity(kernel),
-            seconds=float(seconds / runs),
-            count=round(runs),
-            total_seconds=exposed,
-            bound=bounds[kind := workload.kinds[kernel]],
-            padding_waste=_padding_waste(work),
-            flops=float(work.flops),
-            bytes=float(work.bytes),
-            unknown=bool(work.unknown and not found.is_recalled[kind]),
-            devices=_devices_of(kernel, workload),
-            module=kernel.origin.module,
-        )
-        for (work, _), (kernel, runs, seconds, exposed) in groups.items()
-        if runs
-    ]
+    groups = defaultdict(list)
+    for total in found.timeline.totals():
+        groups[workload.works[workload.kinds[total[0]]], total[0].source].append(total)
+    rows, bounds = [], bounds_of(roofline, workload)
+    for (work, _), totals in groups.items():
+        kernels, runs, exposed = zip(*totals, strict=True)
+        kinds = [workload.kinds[kernel] for kernel in kernels]
+        if any(runs):
+            row = KernelEstimate(
+                **identity(kernels[0]),
+                seconds=float(found.seconds[kinds] @ runs / sum(runs)),
+                count=round(sum(runs)),
+                total_seconds=sum(exposed),
+                bound=bounds[kinds[0]],
+                padding_waste=_padding_waste(work),
+                flops=float(work.flops),
+                bytes=float(work.bytes),
+                unknown=bool(work.unknown and not found.is_recalled[kinds[0]]),
+                devices=_devices_of(kernels[0], workload),
+                module=_holding(kernel.origin.module for kernel in kernels),
+            )
+            rows.append(row)
     return sorted(rows, key=lambda row: -row.total_seconds)
 
 
@@ -102,7 +102,15 @@ def _summed(members: list[KernelEstimate]) -> KernelEstimate:
         count=sum(each.count for each in members),
         total_seconds=sum(each.total_seconds for each in members),
         unknown=any(each.unknown for each in members),
+        module=_holding(each.module for each in members),
     )
+
+
+def _holding(modules: Iterable[str | None]) -> str | None:
+    """The innermost module that all of these lie in, where they are known."""
+    paths = [module.split("/") for module in {*modules} if module]
+    shared = takewhile(lambda names: len({*names}) == 1, zip(*paths, strict=False))
+    return "/".join(names[0] for names in shared) or None
 
 
 def _devices_of(kernel: Kernel, workload: Workload) -> int:

@@ -23,6 +23,12 @@ def test_every_candidate_is_listed_with_its_mesh(run, tmp_path):
     assert "Failed: split=none, x=4, y=1: KeyError at builds.py" in printed
 
 
+def test_a_language_models_own_mesh_keeps_every_column_however_many_axes_it_has(run):
+    line = "compare llama-1b --mesh replica=1,data=4,model=1 --device v6e-4 --bounds-only"
+    titles = run(line).out.splitlines()[0].split()
+    assert {"replica", "data", "model", "predicted", "80%", "memory", "bound"} <= {*titles}
+
+
 def test_the_model_that_measurements_updated_is_saved_but_replaces_none(run, tmp_path):
     line = "compare --option way=left,right --measure 1 --save-model"
     assert "in a measured" in run(line, tmp_path / "model", PRODUCT).out

@@ -80,7 +80,9 @@ def compare(
     if as_json:
         print_json(found.as_json())
     else:
-        print_comparison(found, top, is_language_model=is_transformer(target))
+        is_model = is_transformer(target)
+        is_search = is_model and axes is None and not propose
+        print_comparison(found, top, is_language_model=is_model, is_search=is_search)
     sys.stdout.flush()
     if plot:
         output.save_picture(found.plot(), plot, overwrite)

@@ -20,7 +20,9 @@ _FAILURES_SHOWN = 10
 Row = dict[str, str]
 
 
-def print_comparison(found: "tg.Comparison", top: int | None, *, is_language_model: bool) -> None:
+def print_comparison(
+    found: "tg.Comparison", top: int | None, *, is_language_model: bool, is_search: bool
+) -> None:
     candidates, firsts, shown = found.candidates, leaders(found.candidates), ""
     names = [x for x in varied(each.choice for each in candidates) if x != DEVICE or not firsts[1:]]
     ranks, is_decoding = _ranks(found), found.is_decoding
@@ -31,7 +33,7 @@ def print_comparison(found: "tg.Comparison", top: int | None, *, is_language_mod
         if firsts[1:]:
             print_text(f"On {first.device}, whose devices have {size(first.memory_bytes)}:", "")
         rows = [
-            {"rank": rank} | _row(each, names, is_language_model, is_decoding)
+            {"rank": rank} | _row(each, names, is_language_model, is_decoding, is_search)
             for rank, each in own[:top]
         ]
         _print_rows(rows)
@@ -77,10 +79,12 @@ def _ranks(found: "tg.Comparison") -> list[str]:
     return ranks
 
 
-def _row(each: "tg.Candidate", names: list[str], is_model: bool, is_decoding: bool) -> Row:
+def _row(
+    each: "tg.Candidate", names: list[str], is_model: bool, is_decoding: bool, is_search: bool
+) -> Row:
     row: Row = {}
-    own, mesh = cells(each.choice), each.choice.get(MESH, {}) if is_model else {}
-    if len(mesh) > 2:  # Of a search, in which most axes are idle.
+    own, mesh = cells(each.choice), each.choice.get(MESH, {}) if is_search else {}
+    if mesh:  # Most axes of a search are idle, and its settings leave little room.
         row[MESH] = ",".join(f"{axis}={ways}" for axis, ways in mesh.items() if ways > 1)
         names = [name for name in names if name not in mesh]
     row |= {
@@ -88,7 +92,7 @@ def _row(each: "tg.Candidate", names: list[str], is_model: bool, is_decoding: bo
     }
     row |= _rate(each, is_model) | {"measured": duration(each.measured_seconds).strip("-")}
     figures = _figures(each, "latency" if is_decoding else "predicted")
-    if len(mesh) > 2:
+    if mesh:
         figures = {x: figures[x] for x in ("latency", "memory") if x in figures}
         if not is_running(each):
             figures["memory"] = "failed" if each.failure else f"{figures['memory']}!"

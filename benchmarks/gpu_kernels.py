@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchmarks.measured import timings
 from tpugraphs.data.profiles.loading import load_profiles
-from tpugraphs.data.profiles.profile import Profile, Timing
+from tpugraphs.data.profiles.profile import KernelTime, Profile
 from tpugraphs.timing.measurements import workloads_of
 from tpugraphs.timing.training import Training
 from tpugraphs.timing.workload import Workload
@@ -81,7 +81,7 @@ def rows(table: str) -> Any:
 def workload_of(name: str, chosen: Any, seconds: float | None = None) -> Workload:
     """Of rows of one card. Each runs for a second in all, so that they weigh the same."""
     runs = [1] * len(chosen) if seconds else 1e6 / chosen.us
-    times = dict(zip(chosen.op, map(Timing, runs, chosen.us / 1e6), strict=True))
+    times = dict(zip(chosen.op, map(KernelTime, runs, chosen.us / 1e6), strict=True))
     return workloads_of([Profile(name, f"{chosen.device.iloc[0]}:8", seconds, times)])[0]
 
 

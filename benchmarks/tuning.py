@@ -28,7 +28,7 @@ from tpugraphs.ranking.features.analytic import wasted_seconds
 from tpugraphs.tuning.collection import open_runner
 from tpugraphs.tuning.evolution import Evolution
 from tpugraphs.tuning.runner import Runner
-from tpugraphs.tuning.tuner import Budget, rounds
+from tpugraphs.tuning.tuner import SearchBudget, rounds
 
 SEEDS, POOL, BUDGET, REPEATS = 3, 96, 32, 9
 SPENT = (1, 4, 8, 12, 16, 24, 32, 48, 64)
@@ -65,7 +65,7 @@ def program_figures(name: str, estimate: str | None) -> dict[str, Any]:
                 ("ridge", RidgeGuided(space.graph, start, None, seed)),
                 ("tune", Evolution(space.graph, start, pretrained, seed)),
             ]:
-                list(rounds(search, runner, Budget(BUDGET), fresh=False))
+                list(rounds(search, runner, SearchBudget(BUDGET), fresh=False))
                 runs[method] = search.tried, search.costs
             curves += [
                 {"method": method, "seed": seed, "spent": n, "best": tried[np.nanargmin(costs[:n])]}

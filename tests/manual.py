@@ -83,7 +83,7 @@ def _write_files(folder):
 
 
 def _shorten(monkeypatch):
-    settled, sample, budget = run.settled, space.sample_configs, tuner.Budget
+    settled, sample, budget = run.settled, space.sample_configs, tuner.SearchBudget
 
     def small(recipe, *others):
         """In the sizes that other tests have compiled."""

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable
+from math import inf
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,6 +63,16 @@ def integers(
         f"{name} must hold whole numbers from {low} to {high}, "
         f"but has {array[tuple(index)]} at {np.add(index, origin).tolist()}."
     )
+
+
+def amount_of(name: str, given: Any, *, may_be_zero: bool = False) -> float:
+    """One finite number above 0."""
+    number = given.item() if getattr(given, "shape", None) == () else given
+    is_number = isinstance(number, Real) and not isinstance(number, bool)
+    if not (is_number and 0 <= float(number) < inf and (number or may_be_zero)):
+        least = "from 0 up" if may_be_zero else "above 0"
+        raise InputError(f"{name} is {str(given)[:40]!r}. Give a number {least}.")
+    return float(number)
 
 
 def first_index(mask: NDArray[np.bool_]) -> list[int]:

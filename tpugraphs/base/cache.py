@@ -12,8 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import platformdirs
 
+from tpugraphs.base.arrays import AnyArray
 from tpugraphs.base.errors import warn
 from tpugraphs.base.files import StrPath, write_atomically
 
@@ -52,6 +54,13 @@ class Cache:
         except OSError as error:
             if self._durable:
                 warn(f"{self.folder} cannot be written ({error.strerror}), so no run can resume.")
+
+    def integers(self, name: str, compute: Callable[[], AnyArray]) -> AnyArray:
+        """A flat array, which is computed unless it is here."""
+        if stored := self.read(name, zlib.decompress):
+            return np.frombuffer(stored, "<i4")
+        self.write(name, zlib.compress((found := compute()).astype("<i4").tobytes()))
+        return found
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,12 +1,16 @@
 """The base of every group of settings, and reading and comparing their values."""
 
 import ast
+import re
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tpugraphs.base.errors import InputError
 
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -48,3 +52,13 @@ def typed_value(text: str) -> Any:
     if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
         return [typed_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
     return text
+
+
+def fault_in(error: ValidationError) -> InputError:
+    """The first, in the words of the file or flag that gave the value."""
+    fault = error.errors()[0]
+    if isinstance(cause := fault.get("ctx", {}).get("error"), InputError):
+        return cause
+    key = ".".join(map(str, fault["loc"]))[:80]
+    expected = re.sub(r"^(Input|String|Value error,) ", "", fault["msg"])
+    return InputError(f"{key} {expected}, not {reprlib.repr(fault['input'])}.")

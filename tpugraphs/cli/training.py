@@ -21,7 +21,7 @@ _GRACE_SECONDS = 2
 
 
 @dataclass
-class Job:
+class Processes:
     """All but the first are arguments of `jax.distributed.initialize`."""
 
     distributed: bool = flag("Join the other hosts of a TPU, Slurm or MPI job.")
@@ -82,7 +82,7 @@ def joined(distributed: bool, **arguments: Any) -> Iterator[None]:
 def train(
     given: RecordsOrProfiles,
     learning: Learning,
-    job: Job,
+    processes: Processes,
     out: Path = option("DIR", "Where the model is written.", ...),
     valid: list[Path] | None = option(
         "PATH", "Held-out records. The weights that rank them best are kept."
@@ -102,7 +102,7 @@ def train(
         "overwrite": overwrite,
         "resume": resume,
     }
-    is_shared = job.distributed or job.coordinator_address
+    is_shared = processes.distributed or processes.coordinator_address
     if measured := given.profiles(init, valid=valid, distributed=is_shared, **vars(learning)):
         start = options.time_model(init) if init else None
         time = tg.TimeModel.train(measured, device=given.device, init=start, progress=True, **run)
@@ -113,7 +113,7 @@ def train(
             print_text(f"Saved a time model to {out}. Programs learned from: {counts}.")
         return
     records, held_out = given.found(), tg.load_all(valid) if valid else None
-    with joined(**vars(job)):
+    with joined(**vars(processes)):
         from tpugraphs.gnn import hosts
 
         run |= learning.keywords() | {"init": init and learning.cost_model(init)}

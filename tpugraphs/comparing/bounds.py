@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from tpugraphs.base.settings import Settings
-from tpugraphs.comparing.dataflow import STACK, Dataflow, Node, Value, dataflow_of
+from tpugraphs.comparing.flat_program import STACK, FlatProgram, Node, Value, flat_program
 from tpugraphs.comparing.splits import Product, Split, product_of, propagate, split_by, viewed
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.links import best_bandwidth
@@ -53,7 +53,7 @@ class Demands(Settings):
 def demands_of(
     jaxpr: Any, arguments: list[Argument], results_on_host: list[bool], devices: int, device: Device
 ) -> Demands:
-    flow = dataflow_of(jaxpr)
+    flow = flat_program(jaxpr)
     for value, argument in zip(flow.arguments, arguments, strict=True):
         value.is_on_host |= argument.is_on_host
     products = {node: found for node in flow.nodes if (found := product_of(node))}
@@ -88,7 +88,7 @@ def _best_rate(operand: Value, device: Device) -> float:
     return device.flops_in(f"{family}{8 if operand.itemsize == 1 else 4}")
 
 
-def _sent(flow: Dataflow, products: Mapping[Node, Product], arguments: list[Argument]) -> float:
+def _sent(flow: FlatProgram, products: Mapping[Node, Product], arguments: list[Argument]) -> float:
     """By all devices together. An array that several products gather is gathered once."""
     mesh: dict[str, int] = {}
     splits: dict[Value, Split] = {}
@@ -127,7 +127,7 @@ def _exchanged(
 
 
 def _held(
-    flow: Dataflow, arguments: list[Argument], results_on_host: list[bool], devices: int
+    flow: FlatProgram, arguments: list[Argument], results_on_host: list[bool], devices: int
 ) -> float:
     """The arguments, with either the results or all that one scan stacks up."""
     on_host = {*compress(flow.results, results_on_host)}

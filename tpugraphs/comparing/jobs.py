@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.cache import key_of
 from tpugraphs.base.errors import InputError
 from tpugraphs.comparing import proposals
@@ -23,11 +24,10 @@ from tpugraphs.hardware.slices import Slice
 from tpugraphs.measuring.checking import OutputCheck
 from tpugraphs.measuring.profiling import profiled
 from tpugraphs.measuring.runnable import FILLS, Runnable, runnable, values_checksum
-from tpugraphs.measuring.timer import seconds_of, succeeded, time_interleaved
+from tpugraphs.measuring.timer import succeeded, time_interleaved, time_once
 from tpugraphs.programs.function import TracedFunction
 from tpugraphs.programs.meshes import mesh_for, require_fit, within
-from tpugraphs.programs.targets import Program
-from tpugraphs.timing.budget import positive
+from tpugraphs.programs.targets import FunctionCall, unpacked
 from tpugraphs.xla.internals import stages
 
 _SECONDS_EACH, _ROUNDS = 1.5, 60
@@ -51,9 +51,9 @@ class Study(NamedTuple):
 
 
 class _Built(NamedTuple):
-    program: Program
+    program: FunctionCall
     work: float | None
-    code: str | None = None  # Of a proposed sharding.
+    code: str | None  # Of a proposed sharding.
 
 
 def trace(study: Study, number: int) -> Traced:
@@ -92,7 +92,7 @@ def check(study: Study, number: int, reference: int | None) -> Checked:
     """Runs it, and raises if its results are not those of the reference."""
     if reference is None:
         with _runnable(study, number) as program:
-            seconds_of(program.compiled())
+            time_once(program.compiled())
         return Checked()
     is_half = any(_has_half_precision(study, each) for each in (number, reference))
     with _runnable(study, reference) as program:
@@ -147,19 +147,16 @@ def _built(study: Study, number: int) -> Iterator[_Built]:
     strategy = keywords.pop(proposals.OPTION) if study.propose else None
     keywords |= {MESH: mesh} if mesh and not strategy else {}
     with within(mesh):
-        match study.build(**keywords):
-            case (function, tuple() | list() as args, *work) if callable(function) and not work[1:]:
-                stated = (positive("build's work", each) for each in work if each is not None)
-                built = _Built((function, tuple(args)), next(stated, None))
-            case _:
-                raise InputError("build must return (function, args), or (function, args, work).")
+        if not (built := unpacked(study.build(**keywords))):
+            raise InputError("build must return (function, args), or (function, args, work).")
+        program, code = built[:2], None
+        work = None if built[2] is None else amount_of("build's work", built[2])
         if mesh and strategy:
-            program, code = _sharded(built.program, strategy, mesh)
-            built = _Built(program, built.work, code)
-        yield built
+            program, code = _sharded(program, strategy, mesh)
+        yield _Built(program, work, code)
 
 
-def _sharded(program: Program, strategy: str, mesh: Mesh) -> tuple[Program, str]:
+def _sharded(program: FunctionCall, strategy: str, mesh: Mesh) -> tuple[FunctionCall, str]:
     function, args = program
     traced = TracedFunction(function, args)
     signature, arrays = traced.signature, traced.signature.arrays(args)

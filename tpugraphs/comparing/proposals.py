@@ -13,7 +13,14 @@ import jax
 from jax.sharding import PartitionSpec
 
 from tpugraphs.base.errors import InputError
-from tpugraphs.comparing.dataflow import UNSTACK, Dataflow, Node, Value, dataflow_of, feeding
+from tpugraphs.comparing.flat_program import (
+    UNSTACK,
+    FlatProgram,
+    Node,
+    Value,
+    feeding,
+    flat_program,
+)
 from tpugraphs.comparing.splits import Product, Split, destinations, product_of, propagate, viewed
 
 DATA, MODEL = AXES = ("data", "model")
@@ -57,7 +64,7 @@ def proposed(
     jaxpr: Any, paths: Sequence[Path], strategy: str, mesh: Mapping[str, int]
 ) -> list[PartitionSpec]:
     """A spec for each of the jaxpr's arguments, whose `paths` are within the tuple of all."""
-    flow, (over_data, over_model) = dataflow_of(jaxpr), STRATEGIES[strategy]
+    flow, (over_data, over_model) = flat_program(jaxpr), STRATEGIES[strategy]
     path_of = dict(zip(flow.arguments, paths, strict=True))
     products = [*filter(product_of, flow.nodes)]
     multiplied = feeding([value for node in products for value in node.inputs])
@@ -101,7 +108,7 @@ def _endings(name: str) -> list[str]:
 
 
 def _tensor_parallel(
-    flow: Dataflow, parameters: list[Value], mesh: Mapping[str, int]
+    flow: FlatProgram, parameters: list[Value], mesh: Mapping[str, int]
 ) -> dict[Value, Split]:
     """As in Megatron-LM: a matrix is split by columns, unless its input is, and then by rows."""
     chosen: dict[Value, Split] = {}
@@ -151,7 +158,7 @@ def _origins(view: Value, ways: int) -> dict[int, int]:
 
 
 def _spread_over_data(
-    flow: Dataflow, parameters: list[Value], splits: dict[Value, Split], mesh: Mapping[str, int]
+    flow: FlatProgram, parameters: list[Value], splits: dict[Value, Split], mesh: Mapping[str, int]
 ) -> None:
     """Along each matrix's largest free dimension. A scan takes its layers one by one, and whole."""
     stacked = {viewed(node.inputs[0])[-1] for node in flow.nodes if node.primitive == UNSTACK}

@@ -30,7 +30,7 @@ from tpugraphs.comparing.standing import (
 from tpugraphs.compiler.backend import Source
 from tpugraphs.compiler.planning import plan_of
 from tpugraphs.data.profiles.timed_modules import write_timed_module
-from tpugraphs.timing.budget import Budget, Job
+from tpugraphs.timing.budget import Budget, Units
 from tpugraphs.timing.estimate import estimate_plan
 from tpugraphs.timing.model import TimeModel, device_model
 from tpugraphs.xla import messages
@@ -219,7 +219,9 @@ class Tiers:
         module = messages.parse("HloModuleProto", zlib.decompress(own.module))
         try:
             plan = plan_of(Source(**dict(own))._replace(module=module), where)
-            found = estimate_plan(plan, device_model(self._model, where.device), self._job(number))
+            found = estimate_plan(
+                plan, device_model(self._model, where.device), self._units(number)
+            )
         except InputError as error:
             self._change(number, failure=str(error))
             return
@@ -236,11 +238,11 @@ class Tiers:
             utilisation=found.utilisation,
         )
 
-    def _job(self, number: int) -> Job:
+    def _units(self, number: int) -> Units:
         own, flops = self.candidates[number], None
         if self._language_model:
             flops = self._language_model.setup(own.choice).tokens.model_flops
-        return Job(self._budget, own.work, flops)
+        return Units(self._budget, own.work, flops)
 
     def _note(self, number: int, outcome: Outcome) -> object:
         self._effort[number] = outcome.seconds

@@ -132,10 +132,7 @@ def moves_lanes(op: Op) -> bool:
     if not result.dims or source.elements != result.elements:
         return False
     if op.opcode == "reshape":
-        lengths = [  # The compiler drops axes of length 1.
-            next((shape.dims[axis] for axis in shape.layout if shape.dims[axis] > 1), 1)
-            for shape in (source, result)
-        ]
+        lengths = source.lengths[0], result.lengths[0]
         return lengths[0] != lengths[1] and any(length % LANES for length in lengths)
     before, after = minor_axes(source)[0], minor_axes(result)[0]
     if op.opcode == "reverse":

@@ -109,7 +109,7 @@ def _built(module: Any, devices: int, on_host: list[int], where: Slice) -> Sourc
 def _compiled(compiled: Any) -> Source:
     module, memory = stages.compiled_module(compiled), compiled.memory_analysis()
     devices = compiled.runtime_executable().local_devices()
-    peak = None if memory is None else compilers.peak_of(memory)
+    peak = None if memory is None else compilers.peak_bytes_in(memory)
     return Source(module, devices[0].platform, None, peak)
 
 

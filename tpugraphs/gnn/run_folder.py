@@ -30,7 +30,7 @@ _START_OVER = "start over with --overwrite in place of --resume."
 _log = logging.getLogger(__name__)
 
 
-class Request(BaseModel):
+class RunRequest(BaseModel):
     """All on which a run's result depends. Its data are named, each with a checksum."""
 
     settings: dict[str, Any]
@@ -39,12 +39,12 @@ class Request(BaseModel):
 
 
 class _Run(BaseModel):
-    asked: Request
+    asked: RunRequest
     finished: bool
     model: str
 
 
-def differences(begun: Request, asked: Request) -> list[str]:
+def differences(begun: RunRequest, asked: RunRequest) -> list[str]:
     before, now = begun.settings, asked.settings
     found = [
         f"{key} was {json.dumps(before[key])}, and is now {json.dumps(now[key])}"
@@ -89,7 +89,7 @@ class RunFolder:
 
     def complete(
         self,
-        asked: Request,
+        asked: RunRequest,
         fit: Callable[[], Model],
         save: Callable[[Model, bool], None],
         load: Callable[[], Model],

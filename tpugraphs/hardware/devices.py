@@ -1,18 +1,26 @@
 """The devices that programs are timed for, and the names that they go by."""
 
+import json
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
+from pydantic import Field, TypeAdapter, ValidationError
+
+from tpugraphs.base.settings import Settings, fault_in
 
 # What a matrix unit widens a type to, if it has no rate for the type itself.
 _WIDENED = {"s4": "s8", "f4": "f8"}
 _GPU_MAKERS = re.compile(r"(nvidia|tesla|quadro|geforce|amd)\b")
+
+_Rate = Annotated[float, Field(ge=1e6, le=1e21)]
+_Count = Annotated[int, Field(ge=1, le=1 << 16)]
+_Topology = Annotated[str, Field(pattern=r"^[1-9]\d?(x[1-9]\d?){1,2}$")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +30,7 @@ class Device:
     Attributes:
         matrix_flops: of matmuls in bfloat16.
         other_flops: of matmuls in those other types that have a rate of their own.
-        memory_gib: what it offers a program, which is less than it has.
+        memory_gib: what it offers a program, which is less than it has. 0 is this machine's.
         dcn_bandwidth: of a chip, to other slices or hosts. 0 if it has none.
         kinds: what JAX calls it, and then what profiles and Google Cloud do.
         on_chip_mib: a TPU's vector memory, or a GPU's L2 cache.
@@ -37,35 +45,32 @@ class Device:
         counted_per_chip: what one chip counts for in Google Cloud's names, as in `v5p-128`.
     """
 
-    name: str
-    source: str
-    matrix_flops: float
-    matrix_size: int
-    vector_ops: float
-    memory_bandwidth: float
-    memory_gib: float
-    link_bandwidth: float
-    host_bandwidth: float
-    other_flops: Mapping[str, float] = field(default_factory=dict)
-    kinds: tuple[str, ...] = ()
-    on_chip_mib: float = 0
-    dcn_bandwidth: float = 0
-    clock_hz: float = 0
-    cores: int = 1
-    offloads_collectives: bool = False
-    compute_capability: str = ""
-    per_host: int = 0
-    devices_per_chip: int = 1
-    axes: int = 1
-    wraps_at: int = 0
-    topologies: tuple[str, ...] = ()
-    most_cubes: int = 0
-    counted_per_chip: int = 1
+    __pydantic_config__ = Settings.model_config
 
-    @classmethod
-    def of(cls, name: str, table: Mapping[str, Any]) -> "Device":
-        values: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in table.items()}
-        return cls(name, **values)
+    name: str
+    matrix_flops: _Rate
+    matrix_size: _Count
+    vector_ops: _Rate
+    memory_bandwidth: _Rate
+    link_bandwidth: _Rate
+    host_bandwidth: _Rate
+    memory_gib: Annotated[float, Field(gt=0, le=1 << 20)] = 0
+    source: str = ""
+    other_flops: Mapping[str, _Rate] = field(default_factory=dict)
+    kinds: tuple[str, ...] = ()
+    on_chip_mib: Annotated[float, Field(ge=0)] = 0
+    dcn_bandwidth: _Rate = 0
+    clock_hz: _Rate = 0
+    cores: _Count = 1
+    offloads_collectives: bool = False
+    compute_capability: Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")] = ""
+    per_host: _Count = 0
+    devices_per_chip: _Count = 1
+    axes: Annotated[int, Field(ge=1, le=3)] = 1
+    wraps_at: _Count = 0
+    topologies: tuple[_Topology, ...] = ()
+    most_cubes: Annotated[int, Field(ge=0, le=512)] = 0
+    counted_per_chip: _Count = 1
 
     @cached_property
     def platform(self) -> str:
@@ -81,10 +86,20 @@ class Device:
         return self.other_flops.get(kind, widened)
 
 
+def checked_device(name: str, table: Mapping[str, Any]) -> Device:
+    try:  # Through JSON, in which a list stands for a tuple.
+        return _SCHEMA.validate_json(json.dumps({**table, "name": name}, default=str))
+    except ValidationError as error:
+        raise fault_in(error) from error
+
+
+_SCHEMA = TypeAdapter(Device)
+
+
 @cache
 def known_devices() -> dict[str, Device]:
     table = tomllib.loads(files(__package__).joinpath("devices.toml").read_text("utf-8"))
-    return {name: Device.of(name, own) for name, own in table.items()}
+    return {name: checked_device(name, own) for name, own in table.items()}
 
 
 def dataset_device() -> Device:

@@ -25,7 +25,7 @@ class Timing(NamedTuple):
     noise: float  # The standard error of that time, relative to it.
 
 
-def seconds_of(call: Callable[[], Any]) -> float:
+def time_once(call: Callable[[], Any]) -> float:
     if isinstance(call, Repeatable):
         call.prepare()
     start = time.perf_counter()
@@ -69,9 +69,9 @@ def succeeded(timings: Iterable[Timing | Exception]) -> Iterator[Timing]:
 
 
 def _turn(call: Callable[[], Any], most_calls: float) -> list[float]:
-    start, times = time.perf_counter(), [seconds_of(call)]
+    start, times = time.perf_counter(), [time_once(call)]
     while time.perf_counter() - start < _TURN_SECONDS and len(times) < most_calls:
-        times.append(seconds_of(call))
+        times.append(time_once(call))
     return times
 
 

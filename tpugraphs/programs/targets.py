@@ -20,10 +20,10 @@ from tpugraphs.base.errors import InputError, cause_of, concerning
 from tpugraphs.base.parts import import_file, member_of
 from tpugraphs.data.profile_forms import form_of
 
-Program = tuple[Callable[..., Any], tuple[Any, ...]]  # A function and its arguments.
+FunctionCall = tuple[Callable[..., Any], tuple[Any, ...]]  # A function and its arguments.
 
 
-def mlp(batch: int, widths: tuple[int, ...]) -> Program:
+def mlp(batch: int, widths: tuple[int, ...]) -> FunctionCall:
     def forward(weights: list[Array], x: Array) -> Array:
         for matrix in weights:
             x = jnp.tanh(x @ matrix)
@@ -33,7 +33,7 @@ def mlp(batch: int, widths: tuple[int, ...]) -> Program:
     return forward, (weights, x)
 
 
-def cnn(batch: int, side: int, channels: tuple[int, ...]) -> Program:
+def cnn(batch: int, side: int, channels: tuple[int, ...]) -> FunctionCall:
     def forward(kernels: list[Array], head: Array, x: Array) -> Array:
         for depth, kernel in enumerate(kernels):
             stride = 1 + depth % 2
@@ -48,7 +48,7 @@ def cnn(batch: int, side: int, channels: tuple[int, ...]) -> Program:
     return forward, (kernels, head, x)
 
 
-def attention(batch: int, length: int, width: int, heads: int) -> Program:
+def attention(batch: int, length: int, width: int, heads: int) -> FunctionCall:
     def forward(weights: list[Array], x: Array) -> Array:
         query, key, value = ((x @ w).reshape(batch, length, heads, -1) for w in weights[:3])
         logits = jnp.einsum("bqhd,bkhd->bhqk", query, key) / (width // heads) ** 0.5
@@ -64,7 +64,7 @@ def _random(*shapes: tuple[int, ...]) -> list[Any]:
     return [rng.normal(0, 0.1, shape).astype(np.float32) for shape in shapes]
 
 
-BUILT_IN: dict[str, Callable[[], Program]] = {
+BUILT_IN: dict[str, Callable[[], FunctionCall]] = {
     "mlp-small": partial(mlp, 256, (128, 256, 256, 64)),
     "mlp-medium": partial(mlp, 64, (512, 512, 256, 512, 128)),
     "mlp-large": partial(mlp, 1024, (256, 128, 512, 128, 256, 32)),
@@ -146,7 +146,7 @@ def target_names(targets: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def load_target(target: str, arguments_name: str | None) -> Program:
+def load_target(target: str, arguments_name: str | None) -> FunctionCall:
     return load_with_work(target, arguments_name)[:2]
 
 
@@ -173,13 +173,20 @@ def load_with_work(
         program = _called(program, keywords)
     elif callable(program) and _takes(program, mesh=None):
         raise InputError(f"{name} takes a mesh. Give one to estimate, as in --mesh data=4,model=2.")
-    match program:
-        case (function, tuple() | list() as args, *work) if callable(function) and not work[1:]:
-            return function, tuple(args), [*work, None][0]
+    if built := unpacked(program):
+        return built
     raise InputError(
         f"{name} must take no arguments and return (function, args). To measure {name} itself, "
         "name a tuple of its arguments with --args."
     )
+
+
+def unpacked(built: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Any] | None:
+    """The function, arguments and any work that a user's code has returned, if it has."""
+    match built:
+        case (function, tuple() | list() as args, *work) if callable(function) and not work[1:]:
+            return function, tuple(args), [*work, None][0]
+    return None
 
 
 @contextmanager

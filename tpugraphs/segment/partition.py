@@ -5,7 +5,6 @@ whole, so a pruned graph usually loses no edge. The result is deterministic.
 """
 
 import threading
-import zlib
 from collections.abc import Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -46,12 +45,7 @@ def partition(nodes: int, edges: AnyArray, cap: int, method: Partitioner) -> Any
     if nodes < _FEWEST_NODES_CACHED:
         return _by_metis(nodes, edges, cap)
     name = key_of(_CACHE_VERSION, version("pymetis"), nodes, cap, checksum([edges.astype("<i8")]))
-    cache = Cache("partitions", durable=False)
-    if stored := cache.read(name, zlib.decompress):
-        return np.frombuffer(stored, "<i4", nodes)
-    labels = _by_metis(nodes, edges, cap)
-    cache.write(name, zlib.compress(labels.astype("<i4").tobytes()))
-    return labels
+    return Cache("partitions", durable=False).integers(name, lambda: _by_metis(nodes, edges, cap))
 
 
 def _by_metis(nodes: int, edges: AnyArray, cap: int) -> AnyArray:

@@ -16,7 +16,7 @@ from tpugraphs.base.text import amount, dollars, duration, size
 from tpugraphs.compiler.backend import Route
 from tpugraphs.compiler.planning import Plan
 from tpugraphs.data.profiles.profile import Profile
-from tpugraphs.timing.budget import Job
+from tpugraphs.timing.budget import Units
 from tpugraphs.timing.diagnosis.blame import Blame, breakdown
 from tpugraphs.timing.diagnosis.buffers import BufferEstimate, buffer_rows
 from tpugraphs.timing.diagnosis.evidence import Evidence, Finding
@@ -62,7 +62,7 @@ class Estimate:
     slices: int
     network_seconds: float
     _evidence: Evidence
-    _job: Job
+    _units: Units
 
     @property
     def fits(self) -> bool:
@@ -76,17 +76,17 @@ class Estimate:
     @property
     def work(self) -> float | None:
         """Of one call, if it is known."""
-        return self._job.work
+        return self._units.work
 
     @property
     def days(self) -> float | None:
         """For the `tokens` that were given."""
-        return self._job.budget.days(self.seconds, self.work)
+        return self._units.budget.days(self.seconds, self.work)
 
     @property
     def cost(self) -> float | None:
         """The dollars for those `tokens`, or else for one call, at the `prices` that were given."""
-        return self._job.budget.cost(self._plan.where, self.seconds, self.work)
+        return self._units.budget.cost(self._plan.where, self.seconds, self.work)
 
     @property
     def work_per_second(self) -> float | None:
@@ -100,7 +100,7 @@ class Estimate:
         They are those of its matmuls, without padding and recomputation.
         """
         evidence, where = self._evidence, self._plan.where
-        if not (flops := self._job.model_flops):
+        if not (flops := self._units.model_flops):
             flops = (self._plan.devices or where.size) * sum(
                 runs * evidence.work(kernel).flops
                 for kernel, runs in evidence.runs.items()
@@ -186,7 +186,7 @@ class Estimate:
     def _in_users_units(self) -> Iterator[str]:
         most, least = ("at most ", "at least ") if self.unknown else ("", "")
         if rate := self.work_per_second:
-            unit = "tokens" if self._job.model_flops else "units of work"
+            unit = "tokens" if self._units.model_flops else "units of work"
             yield (
                 f"That is {most}{amount(rate)} {unit} a second, at a utilisation of "
                 f"{self.utilisation:.0%}."

@@ -1,10 +1,9 @@
 """A call's time in the user's units: work a second, days and dollars."""
 
 from collections.abc import Mapping
-from math import inf
-from numbers import Real
 from typing import Any, NamedTuple
 
+from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError
 from tpugraphs.hardware.machine import named_or_local
 from tpugraphs.hardware.slices import Slice
@@ -40,7 +39,7 @@ class Budget(NamedTuple):
         return self.tokens / work if self.tokens and work else 1
 
 
-class Job(NamedTuple):
+class Units(NamedTuple):
     """The `work` of one call if it is known, and its `model_flops` if it is a language model's."""
 
     budget: Budget
@@ -48,17 +47,17 @@ class Job(NamedTuple):
     model_flops: float | None = None
 
 
-NO_JOB = Job(Budget(None, {}))
+NO_UNITS = Units(Budget(None, {}))
 
 
-def job_of(function: Any, work: Any, budget: Budget) -> Job:
-    job = Job(budget)
+def units_of(function: Any, work: Any, budget: Budget) -> Units:
+    units = Units(budget)
     if isinstance(own := getattr(function, "tokens", None), Tokens):
-        job = Job(budget, float(own.per_call), own.model_flops)
+        units = Units(budget, float(own.per_call), own.model_flops)
     if work is not None:
-        job = job._replace(work=positive("the work of a call", work))
-    budget.calls(job.work)
-    return job
+        units = units._replace(work=amount_of("the work of a call", work))
+    budget.calls(units.work)
+    return units
 
 
 def budget_of(
@@ -69,7 +68,7 @@ def budget_of(
         raise InputError("prices must map each device to its dollars, as in {'tpu-v6e': 2.5}.")
     own = {each.device.name for each in slices}
     named = {
-        name if name in own else named_or_local(name).device.name: positive(
+        name if name in own else named_or_local(name).device.name: amount_of(
             f"the price of {name}", price
         )
         for name, price in (prices or {}).items()
@@ -80,11 +79,4 @@ def budget_of(
         raise InputError(
             f"{missing[0]} has no price. Add --price {missing[0]}=DOLLARS (in Python, prices=)."
         )
-    return Budget(None if tokens is None else positive("tokens", tokens), named)
-
-
-def positive(name: str, given: Any) -> float:
-    number = given.item() if getattr(given, "shape", None) == () else given
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 < float(number) < inf:
-        raise InputError(f"{name} is {str(given)[:40]!r}. Give a number above 0.")
-    return float(number)
+    return Budget(None if tokens is None else amount_of("tokens", tokens), named)

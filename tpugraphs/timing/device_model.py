@@ -34,7 +34,7 @@ _KERNELS_OF_A_STEP = 100  # With fewer runs, the errors of single kernels do not
 _SMALL, _WAKING = 3e-6, 1e-4  # Seconds.
 
 
-class Call(NamedTuple):
+class CallFactors(NamedTuple):
     """Factors from kernels' times to a whole call's, where the host takes part in it.
 
     A profiler inflates small kernels, a CPU runs some side by side, and the host has to wake.
@@ -57,7 +57,7 @@ class Call(NamedTuple):
         return self.dispatch * dispatch + self.waking * min(in_kernels, _WAKING)
 
 
-class Network(NamedTuple):
+class TrainedNetwork(NamedTuple):
     architecture: Architecture
     weights: dict[str, np.ndarray]
     coverage: Coverage
@@ -115,9 +115,9 @@ class DeviceModel:
 
     platform: str
     roofline: Roofline
-    network: Network | None = None
+    network: TrainedNetwork | None = None
     neighbours: Neighbours = field(default_factory=Neighbours.nothing)
-    call: Call = field(default_factory=Call)
+    call: CallFactors = field(default_factory=CallFactors)
     programs: int = 0
     spread: float | None = None
     steps: Steps | None = None
@@ -149,9 +149,7 @@ class DeviceModel:
             spreads += (trust if self.network else sureness) * (measured - spreads)
         else:
             spreads += sureness * (_MEASURED[self.platform] - spreads)
-        exposed = np.zeros(len(seconds))
-        for kernel, _, held in timeline.totals():
-            exposed[workload.kinds[kernel]] += held
+        exposed = workload.exposed(timeline)
         weights = exposed / max(exposed.sum(), 1e-30)
         spread = spreads @ weights if exposed.any() else _UNCHECKED[self.platform]
         is_matrix_bound = self.roofline.by_unit(workload.terms).argmax(axis=1) == 0

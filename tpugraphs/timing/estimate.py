@@ -15,7 +15,7 @@ from tpugraphs.data.profile_forms import refuse_profiles
 from tpugraphs.hardware.machine import DeviceLike, named_or_local
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.timing.answer import Estimate
-from tpugraphs.timing.budget import NO_JOB, Job, budget_of, job_of
+from tpugraphs.timing.budget import NO_UNITS, Units, budget_of, units_of
 from tpugraphs.timing.counting import WorkCache
 from tpugraphs.timing.device_model import DeviceModel, Prediction
 from tpugraphs.timing.diagnosis.evidence import Evidence
@@ -59,7 +59,7 @@ def estimate(
         prices: the dollars of a chip-hour, by device, as in `{"tpu-v6e": 2.5}`.
     """
     where, model = named_or_local(device, slices), as_time_model(model)
-    job = job_of(fn, work, budget_of(tokens, prices, [where]))
+    units = units_of(fn, work, budget_of(tokens, prices, [where]))
 
     def of(program: Any) -> Estimate:
         source = source_of(program, args, where)
@@ -67,7 +67,7 @@ def estimate(
             plan = plan_of(source, where)
             state_costs(plan.schedule, costs or {})
             state_loops(plan.schedule, loops or {})
-            return estimate_plan(plan, device_model(model, where.device), job)
+            return estimate_plan(plan, device_model(model, where.device), units)
 
     found = _of_path(existing(fn), where, of) if isinstance(fn, str | Path) else of(fn)
     warn_if_uncalibrated(model, where.device)
@@ -98,7 +98,7 @@ def _size(found: Estimate) -> tuple[float, float]:
 
 
 @without_garbage_collection()
-def estimate_plan(plan: Plan, model: DeviceModel, job: Job = NO_JOB) -> Estimate:
+def estimate_plan(plan: Plan, model: DeviceModel, units: Units = NO_UNITS) -> Estimate:
     workload = workload_of(plan.schedule, WorkCache(plan.where))
     found = model.predict(workload)
     kernels = kernel_rows(workload, model.roofline, found)
@@ -120,7 +120,7 @@ def estimate_plan(plan: Plan, model: DeviceModel, job: Job = NO_JOB) -> Estimate
         plan.where.slices,
         sum(each.seconds * each.count for each in kernels if each.bound == "network"),
         Evidence(plan, workload, model, found),
-        job,
+        units,
     )
 
 

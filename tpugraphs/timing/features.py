@@ -152,8 +152,7 @@ def _repeated_work(work: Work) -> float:
 
 
 def _shape_features(op: Op) -> list[float]:
-    shape = op.shape
-    lengths = [*(shape.dims[axis] for axis in shape.layout if shape.dims[axis] > 1), 1, 1]
+    shape, lengths = op.shape, op.shape.lengths
     return [
         log1p(shape.elements),
         log1p(lengths[0]),

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize, sparse
 
 from tpugraphs.hardware.devices import Device, known_devices
-from tpugraphs.timing.device_model import Call, DeviceModel, Network
+from tpugraphs.timing.device_model import CallFactors, DeviceModel, TrainedNetwork
 from tpugraphs.timing.gpu_features import generation_of
 from tpugraphs.timing.measurements import Measurements
 from tpugraphs.timing.neighbours import Neighbours
@@ -71,7 +71,7 @@ def from_model(model: DeviceModel, workloads: Sequence[Workload]) -> Fit:
     return Fit(replace(model, roofline=roofline), measured, left_out)
 
 
-def finished(fit: Fit, network: Network | None = None) -> DeviceModel:
+def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
     """With the new network, if there is one, and as neighbours the kernels that it cannot learn."""
     model, measured, left_out = fit
     is_neighbour = measured.shares > 0
@@ -120,12 +120,12 @@ def _neighbours(model: DeviceModel, measured: Measurements, chosen: np.ndarray) 
     return Neighbours(*(column[chosen].astype(np.float32) for column in columns))
 
 
-def _fitted_call(model: DeviceModel, workloads: Sequence[Workload]) -> Call:
+def _fitted_call(model: DeviceModel, workloads: Sequence[Workload]) -> CallFactors:
     timed = [(each, model.predict(each).profiled) for each in workloads if each.seconds]
     calls = [(profiled, each.exposure(profiled), each.seconds) for each, profiled in timed]
 
     def residuals(factors: np.ndarray) -> np.ndarray:
-        call, errors = Call(*factors), []
+        call, errors = CallFactors(*factors), []
         for profiled, exposure, seconds in calls:
             in_kernels = call.unprofiled(profiled) @ exposure
             whole = in_kernels + call.overhead(in_kernels, model.roofline.dispatch)
@@ -134,7 +134,7 @@ def _fitted_call(model: DeviceModel, workloads: Sequence[Workload]) -> Call:
 
     bounds = [0.01, 0.01, 0.01, 0], np.inf
     found = optimize.least_squares(residuals, model.call, bounds=bounds, loss="soft_l1", ftol=1e-5)
-    return Call(*found.x.tolist())
+    return CallFactors(*found.x.tolist())
 
 
 def model_for(device: Device, *sources: Mapping[str, DeviceModel]) -> DeviceModel:

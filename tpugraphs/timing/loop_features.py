@@ -5,7 +5,6 @@ from math import log1p
 import numpy as np
 
 from tpugraphs.timing.work import Work
-from tpugraphs.xla.shapes import Shape
 
 WIDTH = 13
 # In a loop, these ask for each element where it comes from.
@@ -19,8 +18,8 @@ def loop_features(work: Work) -> np.ndarray:
     sums = [(op, op.operands[0].shape) for op in body if op.opcode == "reduce"]
     return np.array(
         [
-            *(log1p(_inner_length(op.shape)) for op in (hero, [*hero.operands, hero][0])),
-            log1p(min(_inner_length(op.shape) for op in large)),
+            *(log1p(op.shape.lengths[0]) for op in (hero, [*hero.operands, hero][0])),
+            log1p(min(op.shape.lengths[0] for op in large)),
             log1p(len(large)),
             log1p(max((x.elements / max(1, op.shape.elements) for op, x in sums), default=0)),
             any({*source.layout[:1]} & {*op.proto.dimensions} for op, source in sums),
@@ -34,7 +33,3 @@ def loop_features(work: Work) -> np.ndarray:
         ],
         np.float32,
     )
-
-
-def _inner_length(shape: Shape) -> int:
-    return next((shape.dims[axis] for axis in shape.layout if shape.dims[axis] > 1), 1)

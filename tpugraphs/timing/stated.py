@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from math import inf
-from numbers import Real
-from typing import Any
+from functools import partial
 
+from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError, first_few
 from tpugraphs.xla.attributes import StatedCost, backend_setting
 from tpugraphs.xla.kernels import Kernel, Schedule
 from tpugraphs.xla.messages import text
 
 Cost = float | Mapping[str, float]
+_checked = partial(amount_of, may_be_zero=True)
 
 
 def state_loops(schedule: Schedule, loops: Mapping[str, float]) -> None:
@@ -51,9 +51,3 @@ def _names_of(kernel: Kernel) -> Iterator[str]:
     yield from (op.name, text(op.proto.custom_call_target), str(backend_setting(op, "name")))
     yield from text(op.proto.metadata.op_name).split("/")[-2:-1]
     yield from ("/".join(parts[first:]) for first in range(len(parts)))
-
-
-def _checked(what: str, number: Any) -> float:
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < inf:
-        raise InputError(f"{what} is {str(number)[:40]!r}. Give a number from 0 up.")
-    return float(number)

@@ -16,7 +16,7 @@ from tpugraphs.base.settings import Settings
 from tpugraphs.gnn import storage
 from tpugraphs.gnn.weights import under, weights_of
 from tpugraphs.hardware.roofline import NAMES, TERMS, Roofline
-from tpugraphs.timing.device_model import Call, DeviceModel, Network, Steps
+from tpugraphs.timing.device_model import CallFactors, DeviceModel, Steps, TrainedNetwork
 from tpugraphs.timing.features import FEATURE_VERSION, POINT_WIDTH
 from tpugraphs.timing.neighbours import Coverage, Neighbours
 from tpugraphs.timing.network import Architecture, abstract_network
@@ -100,7 +100,7 @@ def _model(name: str, device: _Device, arrays: dict[str, AnyArray]) -> DeviceMod
     shapes["terms"] = count, len(stored_terms)
     is_whole = (
         {*device.roofline} <= {*NAMES}
-        and {*device.call} == {*Call._fields}
+        and {*device.call} == {*CallFactors._fields}
         and (not device.steps or {*device.steps.shares} <= {*Shares._fields})
         and {key: x.shape for key, x in neighbours.items()} == shapes
         and jax.tree.map(np.shape, weights) == jax.tree.map(np.shape, expected)
@@ -114,9 +114,9 @@ def _model(name: str, device: _Device, arrays: dict[str, AnyArray]) -> DeviceMod
     return DeviceModel(
         platform,
         Roofline.of(Roofline.expected(platform).coefficients | device.roofline),
-        Network(own, weights, Coverage(arrays["coverage"])) if own else None,
+        TrainedNetwork(own, weights, Coverage(arrays["coverage"])) if own else None,
         Neighbours(**neighbours | {"terms": terms}),
-        Call(**device.call),
+        CallFactors(**device.call),
         device.programs,
         device.spread,
         _steps(device.steps) if device.steps else None,

@@ -17,7 +17,12 @@ from tpugraphs.gnn import layers
 from tpugraphs.gnn.optimising import Rates, rise_and_decay
 from tpugraphs.gnn.task import Snapshot, Task, Validation
 from tpugraphs.gnn.weights import Weights, under, weights_of
-from tpugraphs.timing.device_model import DeviceModel, Network, graphs_among, is_told_by_sizes
+from tpugraphs.timing.device_model import (
+    DeviceModel,
+    TrainedNetwork,
+    graphs_among,
+    is_told_by_sizes,
+)
 from tpugraphs.timing.fitting import Fit, finished, log_errors
 from tpugraphs.timing.gpu_features import generation_of, kind_of
 from tpugraphs.timing.neighbours import Coverage
@@ -158,9 +163,9 @@ class TimeTask(Task[Models]):
         networks = self._networks(snapshot)
         return {device: finished(fit, networks.get(device)) for device, fit in self._fits.items()}
 
-    def _networks(self, snapshot: Snapshot) -> dict[str, Network]:
+    def _networks(self, snapshot: Snapshot) -> dict[str, TrainedNetwork]:
         weights = jax.device_get(snapshot.weights)
         return {
-            device: Network(examples.architecture, under(weights, device), examples.coverage)
+            device: TrainedNetwork(examples.architecture, under(weights, device), examples.coverage)
             for device, examples in self._examples.items()
         }

@@ -11,7 +11,7 @@ import numpy as np
 from tpugraphs.base.cache import key_of
 from tpugraphs.base.files import StrPath, locked
 from tpugraphs.gnn.folds import Folds, split_programs
-from tpugraphs.gnn.run_folder import Request, RunFolder
+from tpugraphs.gnn.run_folder import RunFolder, RunRequest
 from tpugraphs.gnn.trainer import Trainer
 from tpugraphs.timing import fitting, storage
 from tpugraphs.timing.evaluation import Compared, compared
@@ -88,7 +88,7 @@ def fitted_in(
     start = init and key_of(*(own.checksum for own in init.values()))
     settings = {"the steps": training.steps, "the seed": training.seed, "the init model": start}
     return folder.complete(
-        Request(settings=settings, training=[(each.checksum,) * 2 for each in workloads]),
+        RunRequest(settings=settings, training=[(each.checksum,) * 2 for each in workloads]),
         partial(fitted, workloads, training, init, folder.path),
         partial(storage.write, folder.path),
         partial(storage.read, folder.path),

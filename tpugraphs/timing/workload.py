@@ -95,12 +95,16 @@ class Workload:
         fetching = {kernel: self.works[k].fetching_share for kernel, k in self.kinds.items()}
         return _walked(self.schedule, Walk(by_kernel, self.where, shares, fetching), self.profile)
 
+    def exposed(self, timeline: Timeline) -> np.ndarray:
+        """The seconds that each kind adds to the whole."""
+        seconds = np.zeros(len(self.works))
+        for kernel, _, held in timeline.totals():
+            seconds[self.kinds[kernel]] += held
+        return seconds
+
     def exposure(self, seconds: np.ndarray) -> np.ndarray:
         """How many runs of each kind add to the whole: those that are hidden do not."""
-        exposed = np.zeros(len(self.works))
-        for kernel, _, held in self.timeline(seconds, Shares()).totals():
-            exposed[self.kinds[kernel]] += held
-        return exposed / seconds
+        return self.exposed(self.timeline(seconds, Shares())) / seconds
 
     def is_overlapped(self, kernel: Kernel) -> bool:
         return kernel.is_async and self.where.device.platform == "tpu"

@@ -14,7 +14,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from tpugraphs.tuning.rewrites import Order, Rewrite, parameters_of
-from tpugraphs.xla.internals.jaxprs import inner_jaxpr, scan_counts
+from tpugraphs.xla.internals.jaxprs import bodies_of, inner_jaxpr, scan_counts
 
 _CONFIGURABLE = ("conv_general_dilated", "dot_general", "reshape")
 _LOOPS = ("scan", "while")
@@ -135,7 +135,7 @@ def _wanted(jaxpr: Any, of_outputs: Mapping[int, Order]) -> dict[int, Order]:
     for equation in reversed(jaxpr.eqns):
         name, operands = equation.primitive.name, equation.invars
         given = {p: wanted[id(v)] for p, v in enumerate(equation.outvars) if id(v) in wanted}
-        called = [v for v in equation.params.values() if isinstance(v, Jaxpr | ClosedJaxpr)]
+        called = bodies_of(equation) if name != "cond" else []
         found: dict[int, Order] = {}
         if name == "transpose":
             own = equation.params["permutation"]

@@ -148,7 +148,7 @@ def tune(
     """
     if not (budget is None or budget >= 1) or not (seconds is None or 0 < seconds < math.inf):
         raise InputError("the budget must be at least 1, and the seconds positive.")
-    limit = Budget(budget or (math.inf if seconds else _USUAL_BUDGET), seconds or math.inf)
+    limit = SearchBudget(budget or (math.inf if seconds else _USUAL_BUDGET), seconds or math.inf)
     name = name or getattr(function, "__name__", "function")
     space = space_of(function, args, rewrites=rewrites)
     default = sample_configs(space.options, 1, seed)
@@ -173,7 +173,7 @@ def tune(
 
 
 @dataclass(frozen=True)
-class Budget:
+class SearchBudget:
     trials: float
     seconds: float = math.inf
     started: float = field(default_factory=lambda: monotonic())
@@ -184,7 +184,9 @@ class Budget:
         return int(min(self.trials - done, left / seconds_each - _TRIALS_TO_CONFIRM, 2**31))
 
 
-def rounds(search: Evolution, runner: Runner, budget: Budget, fresh: bool) -> Iterator[list[Trial]]:
+def rounds(
+    search: Evolution, runner: Runner, budget: SearchBudget, fresh: bool
+) -> Iterator[list[Trial]]:
     """Runs the search, and after each round gives all trials so far."""
     trials: list[Trial] = []
     # Against a clock, the first trial comes alone, to learn the pace.

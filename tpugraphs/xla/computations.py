@@ -72,13 +72,14 @@ def computations_of(module: Any, *, inline: bool) -> list[Computation]:
     computations = read_computations(module)
     if not (inline and _has_calls(computations)):
         return list(computations.values())
-    entry = _checked_entry(module, computations, inline=True)
+    entry = _flattened(_checked_entry(module, computations))
     return depth_first([entry], lambda each: (x for node in each.nodes for x in node.called))
 
 
 def entry_computation(module: Any, *, inline: bool) -> Computation:
     computations = read_computations(module)
-    return _checked_entry(module, computations, inline=inline and _has_calls(computations))
+    entry = _checked_entry(module, computations)
+    return _flattened(entry) if inline and _has_calls(computations) else entry
 
 
 def damaged(owner: Any, fault: str) -> InputError:
@@ -95,9 +96,7 @@ def _has_calls(computations: dict[int, Computation]) -> bool:
     return any(_is_call(node) for each in computations.values() for node in each.nodes)
 
 
-def _checked_entry(
-    module: Any, computations: dict[int, Computation], *, inline: bool
-) -> Computation:
+def _checked_entry(module: Any, computations: dict[int, Computation]) -> Computation:
     entry = _find(computations, module.entry_computation_id, module, "entry")
     added = _inlined_size(entry) - sum(len(each.nodes) for each in computations.values())
     if added > INLINED_NODES:
@@ -105,7 +104,7 @@ def _checked_entry(
             f"inlining its calls would add {added:,} instructions, above the limit of "
             f"{INLINED_NODES:,}. Give a part of the program, or put its layers in a loop."
         )
-    return _flattened(entry) if inline else entry
+    return entry
 
 
 def _is_call(node: Node) -> bool:

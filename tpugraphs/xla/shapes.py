@@ -29,6 +29,11 @@ class Shape(NamedTuple):
     bits: int  # Of each element.
     bytes: float
 
+    @property
+    def lengths(self) -> list[int]:
+        """From minor to major, without those of 1, which a compiler drops. Then two of 1."""
+        return [*(self.dims[axis] for axis in self.layout if self.dims[axis] > 1), 1, 1]
+
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
 

@@ -123,31 +123,36 @@ def _module_text(text: str) -> str:
 
 def _with_stand_ins(text: str) -> str:
     """A custom call takes any shape and operands, and its target keeps the real opcode."""
-    pieces, done, position = [], 0, 0
-    while found := _REPLACED.search(text, position):
-        position = found.end()
-        if opcode := found[1]:
-            position = _after_brackets(text, found.end() - 1)
-            inside = text[found.end() : position - 1]
-            operands = "\n" * inside.count("\n") if opcode == "constant" else inside
-            stand_in = f'custom-call({operands}), custom_call_target="{_STAND_IN}{opcode}"'
-            pieces += [text[done : found.start()], stand_in]
-            done = position
-    return "".join([*pieces, text[done:]])
+
+    def stand_in(found: re.Match[str]) -> tuple[str, int]:
+        opcode, end = found[1], _after_brackets(text, found.end() - 1)
+        inside = text[found.end() : end - 1]
+        operands = "\n" * inside.count("\n") if opcode == "constant" else inside
+        return f'custom-call({operands}), custom_call_target="{_STAND_IN}{opcode}"', end
+
+    return _edited(text, _REPLACED, stand_in)
 
 
 def _without(attributes: Sequence[str], text: str) -> str:
-    if not attributes:
-        return text
+    def nothing(found: re.Match[str]) -> tuple[str, int]:
+        end = _after_value(text, found.end())
+        is_literal = found[0].endswith("literal=")  # A shape, a space, and the data.
+        return "", _after_value(text, end + 1) if is_literal else end
+
     starts = re.compile(rf"{_STRING}|(,[ \t]*+|(?<=[\s{{]))(?:{'|'.join(attributes)})=")
+    return _edited(text, starts, nothing) if attributes else text
+
+
+def _edited(
+    text: str, pattern: re.Pattern[str], edit: Callable[[re.Match[str]], tuple[str, int]]
+) -> str:
+    """Where the pattern's group matches, `edit` says what to write, and where the text goes on."""
     pieces, done, position = [], 0, 0
-    while found := starts.search(text, position):
+    while found := pattern.search(text, position):
         position = found.end()
         if found[1] is not None:
-            position = _after_value(text, position)
-            if found[0].endswith("literal="):  # A shape, a space, and the data.
-                position = _after_value(text, position + 1)
-            pieces.append(text[done : found.start()])
+            written, position = edit(found)
+            pieces += [text[done : found.start()], written]
             done = position
     return "".join([*pieces, text[done:]])
 

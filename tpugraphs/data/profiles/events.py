@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpugraphs.base.errors import InputError
-from tpugraphs.data.profiles.profile import Profile, Timing, profile_of
+from tpugraphs.data.profiles.profile import KernelTime, Profile, profile_of
 from tpugraphs.xla.expressions import parse_expression
 from tpugraphs.xla.kernels import CONTROL, Kernel, compiled_schedule, kernel_of
 from tpugraphs.xla.origins import Origin
@@ -103,7 +103,7 @@ def tpu_profiles(
     return profiles
 
 
-def kernel_timings(timed: Mapping[Op, Timing]) -> dict[Kernel, Timing]:
+def kernel_timings(timed: Mapping[Op, KernelTime]) -> dict[Kernel, KernelTime]:
     return {kernel_of(op): timing for op, timing in timed.items() if op.opcode not in CONTROL}
 
 
@@ -170,7 +170,7 @@ def _shared(starts: np.ndarray, ends: np.ndarray, weights: np.ndarray) -> np.nda
 
 def timings_by_name(
     names: np.ndarray, runs: np.ndarray, durations: np.ndarray
-) -> tuple[dict[int, Timing], np.ndarray]:
+) -> tuple[dict[int, KernelTime], np.ndarray]:
     """Each op's median over the runs, and these runs. Those that the recording cut are left out."""
     sizes = np.bincount(runs)
     if not len(whole := np.flatnonzero(sizes)):
@@ -184,7 +184,7 @@ def timings_by_name(
     for row, name in enumerate((pairs >> 32).tolist()):
         rows[name].append(row)
     timings = {
-        name: Timing(float(counts[own].sum() / len(whole)), float(np.median(means[own])))
+        name: KernelTime(float(counts[own].sum() / len(whole)), float(np.median(means[own])))
         for name, own in rows.items()
     }
     return timings, whole

@@ -9,7 +9,7 @@ from statistics import median_low
 import numpy as np
 
 from tpugraphs.data.profiles.events import Spans, timings_by_name, whole_seconds
-from tpugraphs.data.profiles.profile import Profile, Timing, profile_of, stated_runs
+from tpugraphs.data.profiles.profile import KernelTime, Profile, profile_of, stated_runs
 from tpugraphs.xla.kernels import Schedule, compiled_schedule
 from tpugraphs.xla.program import Program
 
@@ -28,13 +28,13 @@ def gpu_profile(device: str, program: Program, spans: Spans) -> Profile:
     stated = {kernel.op.name: runs for kernel, runs in stated_runs(schedule) if runs}
     calls = _calls(schedule, ops, stated, names, starts)
     launches, whole = timings_by_name(names, calls, durations)
-    by_op: dict[str, list[Timing]] = {}
+    by_op: dict[str, list[KernelTime]] = {}
     for number, timing in launches.items():
         by_op.setdefault(ops[number], []).append(timing)
     timed = {}
     for op, own in by_op.items():
         runs = stated.get(op) or min(timing.runs for timing in own)
-        timed[op] = Timing(runs, sum(timing.runs * timing.seconds for timing in own) / runs)
+        timed[op] = KernelTime(runs, sum(timing.runs * timing.seconds for timing in own) / runs)
     is_divided = any(op in stated for op in ops)
     seconds = whole_seconds(calls, whole, starts, starts + durations) if is_divided else None
     return profile_of(program, timed, device, seconds, len(whole))

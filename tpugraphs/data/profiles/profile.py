@@ -13,7 +13,7 @@ from tpugraphs.xla.kernels import Kernel, Schedule, compiled_schedule
 from tpugraphs.xla.program import Program
 
 
-class Timing(NamedTuple):
+class KernelTime(NamedTuple):
     runs: float  # For each run of the program.
     seconds: float  # Of one of these.
 
@@ -37,7 +37,7 @@ class Profile:
     name: str
     device: str | None
     seconds: float | None
-    timings: dict[Kernel, Timing]
+    timings: dict[Kernel, KernelTime]
     schedule: Schedule | None = None
     path: Path | None = None
     calls: int | None = None
@@ -54,7 +54,7 @@ class Profile:
 
 def profile_of(
     program: Program,
-    named: Mapping[str, Timing],
+    named: Mapping[str, KernelTime],
     device: str | None,
     seconds: float | None,
     calls: int | None = None,
@@ -67,7 +67,9 @@ def profile_of(
     for kernel in kernels if left else ():
         # A wrapped transfer, or a library call within a fusion, is timed under its own name.
         if inner := [left.pop(op.name) for op in kernel.body if op.name in left]:
-            timings.setdefault(kernel, Timing(inner[0].runs, sum(each.seconds for each in inner)))
+            timings.setdefault(
+                kernel, KernelTime(inner[0].runs, sum(each.seconds for each in inner))
+            )
     timings = {kernel: timings[kernel] for kernel in kernels if kernel in timings}
     if not timings:
         raise InputError(
@@ -79,7 +81,7 @@ def profile_of(
     if device == "cpu":  # It records a sort once for each thread that takes part.
         for kernel, runs in stated_runs(schedule):
             if kernel in timings and timings[kernel].runs > runs > 0:
-                timings[kernel] = Timing(runs, prod(timings[kernel]) / runs)
+                timings[kernel] = KernelTime(runs, prod(timings[kernel]) / runs)
     return Profile(program.name, device, seconds, timings, schedule, calls=calls)
 
 
@@ -92,7 +94,7 @@ def stated_runs(schedule: Schedule, repeats: int = 1) -> Iterator[tuple[Kernel, 
 
 
 def _warn_of_strangers(
-    program: Program, left: Mapping[str, Timing], timings: Mapping[Kernel, Timing]
+    program: Program, left: Mapping[str, KernelTime], timings: Mapping[Kernel, KernelTime]
 ) -> None:
     """Of times that are of no op of the program, and so cannot be set beside a prediction."""
     bodies = depth_first([program.entry], lambda body: (x for op in body.ops for x in op.called))

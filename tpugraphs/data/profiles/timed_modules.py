@@ -12,7 +12,7 @@ from tpugraphs.base.files import write_atomically
 from tpugraphs.base.spreadsheets import decimal_mark, number_in, read_sheet
 from tpugraphs.data.formats import module_in
 from tpugraphs.data.profile_forms import TIMES_SUFFIX, original_name
-from tpugraphs.data.profiles.profile import Profile, Timing, profile_of
+from tpugraphs.data.profiles.profile import KernelTime, Profile, profile_of
 from tpugraphs.xla import messages
 from tpugraphs.xla.program import read_program
 
@@ -26,7 +26,7 @@ def read_timed_module(times: Path) -> list[Profile]:
     columns, delimiter, rows = read_sheet(times, _HEADER, "a table of times")
     places = [columns.index(name.replace("_", "")) for name in _HEADER]
     mark = decimal_mark([(line, cells[n]) for line, cells in rows for n in places[1:]], delimiter)
-    named: dict[str, Timing] = {}
+    named: dict[str, KernelTime] = {}
     device = None
     for line, cells in rows:
         name, runs, microseconds = (cells[place] for place in places)
@@ -36,7 +36,7 @@ def read_timed_module(times: Path) -> list[Profile]:
             raise InputError(f"line {line} repeats {name[:80]!r}. Give each op once.")
         if any(cells[len(columns) :]):
             raise InputError(f"line {line} has more cells than the header. Quote its numbers.")
-        named[name] = Timing(_number(runs, mark, line), _number(microseconds, mark, line) / 1e6)
+        named[name] = KernelTime(_number(runs, mark, line), _number(microseconds, mark, line) / 1e6)
         device = device or ("device" in columns and cells[columns.index("device")]) or None
     if not named:
         raise InputError("has a header but no rows, so no device events.")
@@ -70,7 +70,7 @@ def read_tile_kernels(content: bytes) -> list[Profile]:
         if data.module.computations and (seconds := _default_seconds(data.runs)):
             program = read_program(data.module)
             program.name = f"{program.name}_{data.fingerprint:x}"
-            named = {program.entry.root.name: Timing(1, seconds)}
+            named = {program.entry.root.name: KernelTime(1, seconds)}
             profiles.append(profile_of(program, named, "tpu-v3", None))
     if not profiles:
         raise InputError(

@@ -10,7 +10,7 @@ from tpugraphs.base.errors import InputError
 from tpugraphs.base.files import decode_text, parse_json
 from tpugraphs.data.formats import opened
 from tpugraphs.data.profiles import events
-from tpugraphs.data.profiles.profile import Profile, Timing
+from tpugraphs.data.profiles.profile import KernelTime, Profile
 from tpugraphs.xla.expressions import body_of
 from tpugraphs.xla.program import Op
 
@@ -49,7 +49,7 @@ def read_table(path: Path) -> list[Profile]:
 def _profile(name: str, rows: list[_Row]) -> Profile:
     """A table does not count a program's runs, but the ops outside its loops ran once in each."""
     runs = min(row.occurrences for row in rows)
-    timed = {row.op: Timing(row.occurrences / runs, row.seconds) for row in rows}
+    timed = {row.op: KernelTime(row.occurrences / runs, row.seconds) for row in rows}
     seconds = sum(timing.runs * timing.seconds for timing in timed.values())
     return Profile(re.sub(r"\(\d+\)$", "", name), None, seconds, events.kernel_timings(timed))
 

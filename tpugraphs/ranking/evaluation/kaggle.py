@@ -1,7 +1,6 @@
 """Ranking a dataset's test files into a Kaggle submission, and scoring one as the contest does."""
 
 import math
-import zlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import pandas as pd
 
 from tpugraphs import metrics
 from tpugraphs.base.arrays import AnyArray
-from tpugraphs.base.cache import Cache
+from tpugraphs.base.cache import Cache, key_of
 from tpugraphs.base.errors import InputError, concerning, first_few, warn
 from tpugraphs.base.files import (
     StrPath,
@@ -142,19 +141,17 @@ def _refuse_gaps(table: pd.DataFrame, origin: str) -> None:
 
 def _order(record: Record, model: Predictor, finished: Cache) -> AnyArray:
     """A finished row is reused only for the same weights and the same record."""
-    top_k = TILE_PICKS if record.kind == "tile" else None
+
+    def ranked() -> AnyArray:
+        order = checked_scores(model, record.graph, record.configs).argsort(kind="stable")
+        return order[: TILE_PICKS if record.kind == "tile" else None]
+
     with concerning(name_of(record)):
         if len(record.configs) == 0:
             raise InputError("holds no configs to rank. Use the dataset's .npz files.")
-        name = None  # Nothing tells whether another predictor has changed.
-        if isinstance(model, CostModel):
-            name = f"{weights_checksum(model)}-{record_checksum(record)}"
-        if name and (stored := finished.read(name, zlib.decompress)):
-            return np.frombuffer(stored, "<i8")
-        order = checked_scores(model, record.graph, record.configs).argsort(kind="stable")[:top_k]
-    if name:
-        finished.write(name, zlib.compress(order.astype("<i8").tobytes()))
-    return order
+        if not isinstance(model, CostModel):  # Nothing tells whether it has changed.
+            return ranked()
+        return finished.integers(key_of(weights_checksum(model), record_checksum(record)), ranked)
 
 
 def score(

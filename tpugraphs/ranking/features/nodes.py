@@ -190,7 +190,7 @@ def option_features(
 ) -> OptionFeatures:
     """Of these rows of the table, where -1 is "not configurable"."""
     tokens, values, wastes, terms = (array.take(rows, axis=0) for array in physics.features(table))
-    own_signs = np.stack([np.append(sign, 0)[rows] for sign in signs], axis=1, dtype=np.float32)
+    own_signs = np.stack([np.pad(sign, (0, 1))[rows] for sign in signs], axis=1, dtype=np.float32)
     return OptionFeatures(tokens, values, wastes, terms, own_signs, examples.astype(np.int32))
 
 

@@ -207,7 +207,7 @@ def pad_to_score(batch: Batch, sizes: Sizes) -> Batch:
     for sent, before, own in zip(batch.messages, sizes.states[:-1], sizes.states[1:], strict=True):
         counts = np.bincount(sent.receivers, minlength=len(sent.parents))
         starts, firsts = starts_of(counts)[:-1], []
-        senders, weights = np.append(sent.senders, 0), np.append(sent.weights, np.float32(0))
+        senders, weights = np.pad(sent.senders, (0, 1)), np.pad(sent.weights, (0, 1))
         for place in range(_FIRST_MESSAGES):
             picked = pad_rows(np.where(counts > place, starts + place, -1), own, -1)
             firsts.append((senders.take(picked).astype(np.int32), weights.take(picked)))

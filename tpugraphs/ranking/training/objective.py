@@ -20,7 +20,7 @@ from tpugraphs.ranking.models.network import PureNetwork
 from tpugraphs.ranking.training.sampling import Lists
 
 
-class Scored(NamedTuple):
+class ListScores(NamedTuple):
     scores: Array  # [lists, members, configs]. Each member of an ensemble ranks by itself.
     fresh: Array  # [lists, fresh segments, configs, outputs]
 
@@ -45,14 +45,14 @@ class RankingObjective:
         specs = SAME, SPLIT, SAME
         score = jax.shard_map(self.score, mesh=device_mesh(), in_specs=specs, out_specs=SPLIT)
 
-        def loss(trainable: Weights) -> tuple[Array, Scored]:
+        def loss(trainable: Weights) -> tuple[Array, ListScores]:
             scored = score(weights | trainable, lists, key)
             return self.compare(scored.scores, lists), scored
 
         outputs, gradients = jax.value_and_grad(loss, has_aux=True)(self.trainable(weights))
         return outputs, gradients if self.free_cost else without_free_cost(gradients)
 
-    def score(self, weights: Weights, lists: Lists, key: Array) -> Scored:
+    def score(self, weights: Weights, lists: Lists, key: Array) -> ListScores:
         network, stale = self.network, jnp.asarray(lists.stale)
         dropout = Dropout(self.dropout, key, jnp.asarray(lists.node_ids)) if self.dropout else None
         values = network.apply(weights, lists.batch, dropout=dropout).values
@@ -65,7 +65,7 @@ class RankingObjective:
         fresh = sum_into(gather(values, lists.last_states), lists.slots, lists.fresh_weights.size)
         fresh = fresh.reshape(*lists.fresh_weights.shape, *fresh.shape[1:])
         sums = (fresh * lists.fresh_weights[..., None, None]).sum(axis=1) + stale
-        return Scored(network.scores(weights, sums).swapaxes(0, 1), fresh)
+        return ListScores(network.scores(weights, sums).swapaxes(0, 1), fresh)
 
     def compare(self, scores: Array, lists: Lists) -> Array:
         """The loss. It reads only the labels of `lists`, so they may be those of all devices."""

@@ -12,7 +12,7 @@ from tpugraphs.base.errors import InputError, reading
 from tpugraphs.base.files import StrPath, read_toml
 from tpugraphs.base.formats import migrate_recipe, pinned_settings
 from tpugraphs.base.parts import BY_NAME, NAMED_BY_THE_CALLER, Part, part_validator
-from tpugraphs.base.settings import Settings, flatten, typed_value
+from tpugraphs.base.settings import Settings, fault_in, flatten, typed_value
 from tpugraphs.data.schema import Kind
 from tpugraphs.ranking.features.nodes import feature_widths
 from tpugraphs.ranking.features.settings import InputSettings
@@ -194,9 +194,4 @@ def _validate(values: Mapping[str, Any]) -> Recipe:
     try:
         return Recipe.model_validate(nested, context=NAMED_BY_THE_CALLER)
     except ValidationError as error:
-        fault = error.errors()[0]
-        if isinstance(cause := fault.get("ctx", {}).get("error"), InputError):
-            raise cause from error
-        key = ".".join(map(str, fault["loc"]))
-        expected = fault["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        raise InputError(f"{key} {expected}, not {reprlib.repr(fault['input'])}.") from error
+        raise fault_in(error) from error

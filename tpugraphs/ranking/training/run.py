@@ -18,7 +18,7 @@ from tpugraphs.base.files import StrPath
 from tpugraphs.base.settings import changed, flatten
 from tpugraphs.data.loading import RecordsLike, as_lazy, evaluation_split, of_kind, training_split
 from tpugraphs.gnn import hosts
-from tpugraphs.gnn.run_folder import Request, claimed
+from tpugraphs.gnn.run_folder import RunRequest, claimed
 from tpugraphs.gnn.task import require_seed
 from tpugraphs.gnn.trainer import Callback, Trainer
 from tpugraphs.losses import Loss
@@ -107,7 +107,7 @@ def train(
         for record in [training[0], *held_out[:1]]:
             _require_kind(record, settings.kind, "the recipe" if init is None else "the init model")
         task = RankingTask(training, held_out, settings, int(seed), init)
-        asked = Request(
+        asked = RunRequest(
             settings=settings.outcome_settings()
             | {"the seed": task.seed, "the number of processes": jax.process_count()}
             | {"the init model": init and weights_checksum(init)},

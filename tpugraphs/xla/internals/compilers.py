@@ -83,10 +83,13 @@ def compiled_for_gpu(
     described: Any = get_topology_desc(platform="cuda", target_config=description, topology=hosts)
     devices = described.devices
     executable = _executable(module, devices[0].client.compile, devices[:count], flags)
-    return b"%d %b" % (peak_of(executable.get_compiled_memory_stats()), _module_of(executable))
+    return b"%d %b" % (
+        peak_bytes_in(executable.get_compiled_memory_stats()),
+        _module_of(executable),
+    )
 
 
-def peak_of(memory: Any) -> int:
+def peak_bytes_in(memory: Any) -> int:
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
 

@@ -1,7 +1,7 @@
 """Reading and changing jaxprs."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -36,6 +36,33 @@ def jit_settings(closed: Any) -> JitSettings | None:
 def inner_jaxpr(closed: Any) -> Any:
     """The jaxpr of a closed one. Later versions of JAX make the two classes one."""
     return closed if isinstance(closed, Jaxpr) else closed.jaxpr
+
+
+def bodies_of(equation: Any) -> list[Any]:
+    """The jaxprs that it calls."""
+    settings = (x if isinstance(x, tuple) else (x,) for x in equation.params.values())
+    return [each for own in settings for each in own if isinstance(each, Jaxpr | ClosedJaxpr)]
+
+
+def interpret(
+    closed: Any,
+    given: Iterable[tuple[Any, Any]],
+    rule: Callable[[Any, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda literal: np.asarray(literal.val),
+) -> list[Any]:
+    """Its outputs, from the values `given` to variables. A variable without one reads as None.
+
+    `rule(equation, operands)` returns the values of as many outputs as it knows.
+    """
+    jaxpr, values = inner_jaxpr(closed), dict(given)
+
+    def read(atom: Any) -> Any:
+        return constant(atom) if isinstance(atom, Constant) else values.get(atom)
+
+    for equation in jaxpr.eqns:
+        outputs = rule(equation, [*map(read, equation.invars)])
+        values.update(zip(equation.outvars, outputs, strict=False))
+    return [*map(read, jaxpr.outvars)]
 
 
 def with_outputs(closed: Any, places: Sequence[int]) -> Any:

@@ -6,16 +6,16 @@ point takes, and when a block has to be fetched.
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from tpugraphs.xla.internals.jaxprs import inner_jaxpr, scan_counts
+from tpugraphs.xla.internals.jaxprs import bodies_of, inner_jaxpr, interpret, scan_counts
 
 _MOST_ROUNDS, _MOST_POINTS = 512, 1 << 22
 _SCALAR: dict[str, Callable[..., Any]] = {
@@ -98,24 +98,21 @@ def _follow(closed: Any, inputs: Sequence[Any], found: list[Call]) -> list[Any]:
     }
     known |= {own: _fitted(value, own) for own, value in zip(jaxpr.invars, inputs, strict=True)}
 
-    def read(atom: Any) -> Any:
-        return np.asarray(atom.val) if isinstance(atom, Literal) else known.get(atom)
-
-    for equation in jaxpr.eqns:
-        name, given, outputs = equation.primitive.name, [*map(read, equation.invars)], []
+    def rule(equation: Any, given: list[Any]) -> list[Any]:
+        name, outputs = equation.primitive.name, []
+        if name in _PASSED_ON:
+            return [*map(_fitted, given, equation.outvars)]
         if name == "pallas_call":
             avals = ([each.aval for each in own] for own in (equation.invars, equation.outvars))
             found.append(call_of(equation.params, next(avals), next(avals), given))
-        elif name in _PASSED_ON:
-            outputs = [*map(_fitted, given, equation.outvars)]
-        else:
-            for body in _bodies(equation):
-                count = len(inner_jaxpr(body).invars)
-                own = [*[None] * count, *given][len(given) :] if name != "while" else [None] * count
-                outputs = _follow(body, _unchanging(equation, own), found)
-            outputs = [] if name in ("scan", "while", "cond") else outputs
-        known.update(zip(equation.outvars, outputs, strict=False))
-    return [*map(read, jaxpr.outvars)]
+            return []
+        for body in bodies_of(equation):
+            count = len(inner_jaxpr(body).invars)
+            own = [*[None] * count, *given][len(given) :] if name != "while" else [None] * count
+            outputs = _follow(body, _unchanging(equation, own), found)
+        return [] if name in ("scan", "while", "cond") else outputs
+
+    return interpret(jaxpr, known.items(), rule)
 
 
 def _unchanging(equation: Any, values: list[Any]) -> list[Any]:
@@ -133,13 +130,6 @@ def _fitted(value: Any, variable: Any) -> Any:
     return value[tuple(slice(-size, None) for size in shape)] if is_part else None
 
 
-def _bodies(equation: Any) -> Iterator[Any]:
-    for value in equation.params.values():
-        for each in value if isinstance(value, tuple) else (value,):
-            if isinstance(each, Jaxpr | ClosedJaxpr):
-                yield each
-
-
 def derive(call: Call) -> Derived:
     mapping, grid = call.params["grid_mapping"], tuple(size or 1 for size in call.grid)
     work = Derived(prod(grid), has_unknown_count=None in call.grid)
@@ -148,8 +138,7 @@ def derive(call: Call) -> Derived:
     points = np.ix_(*map(np.arange, grid))
     tables = [None if table is None else _Table(table) for table in call.tables]
     own = [points[axis] for axis in range(len(grid)) if axis not in mapping.vmapped_dims]
-    body = call.params["jaxpr"]
-    _Interpreter(work, own).run(body, [*tables, *[None] * len(body.invars)][: len(body.invars)], 1)
+    _Interpreter(work, own).run(call.params["jaxpr"], tables, 1)
     arrays = [*call.operands[len(tables) :], *call.results]
     for place, (block, array) in enumerate(zip(mapping.block_mappings, arrays, strict=True)):
         indices = _Interpreter(Derived(), own).run(block.index_map_jaxpr, [*points, *tables], 1)
@@ -188,16 +177,8 @@ class _Interpreter:
         self._work, self._points = work, points
 
     def run(self, closed: Any, inputs: Sequence[Any], runs: Any) -> list[Any]:
-        jaxpr = inner_jaxpr(closed)
-        values = dict(zip(jaxpr.invars, inputs, strict=False))
-
-        def read(atom: Any) -> Any:
-            return np.asarray(atom.val) if isinstance(atom, Literal) else values.get(atom)
-
-        for equation in jaxpr.eqns:
-            outputs = self._equation(equation, [*map(read, equation.invars)], runs)
-            values.update(zip(equation.outvars, outputs, strict=False))
-        return [*map(read, jaxpr.outvars)]
+        given = zip(inner_jaxpr(closed).invars, inputs, strict=False)
+        return interpret(closed, given, partial(self._equation, runs=runs))
 
     def _equation(self, equation: Any, given: list[Any], runs: Any) -> list[Any]:
         name, params = equation.primitive.name, equation.params
@@ -212,7 +193,7 @@ class _Interpreter:
         if name == "scan":
             self.run(params["jaxpr"], _unchanging(equation, given), runs * params["length"])
             return []
-        for body in _bodies(equation):
+        for body in bodies_of(equation):
             return self.run(body, given, runs)
         shapes = [getattr(each.aval, "shape", ()) for each in (*equation.outvars, *equation.invars)]
         if name == "get" and not shapes[0] and isinstance(given[0], _Table):

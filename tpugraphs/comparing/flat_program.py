@@ -6,15 +6,15 @@ counts once. A `while`, a `cond`, a Pallas kernel or what the host computes is a
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
 from tpugraphs.xla.computations import depth_first
-from tpugraphs.xla.internals.jaxprs import inner_jaxpr, scan_counts
+from tpugraphs.xla.internals.jaxprs import inner_jaxpr, interpret, scan_counts
 
 # Nodes of our own, where values cross into or out of a scan or a `shard_map`.
 CARRY, UNSTACK, STACK, TO_LOCAL, TO_GLOBAL = "carry", "unstack", "stack", "to_local", "to_global"
@@ -60,7 +60,7 @@ class Node:
     outputs: list[Value] = field(default_factory=list)
 
 
-class Dataflow(NamedTuple):
+class FlatProgram(NamedTuple):
     """The nodes are in program order."""
 
     arguments: list[Value]
@@ -68,12 +68,12 @@ class Dataflow(NamedTuple):
     results: list[Value]
 
 
-def dataflow_of(closed: Any) -> Dataflow:
+def flat_program(closed: Any) -> FlatProgram:
     arguments = [_value(variable, 1) for variable in inner_jaxpr(closed).invars]
     flattener = _Flattener()
     results = flattener.call(closed, arguments, 1)
     live = feeding(results)
-    return Dataflow(arguments, [n for n in flattener.nodes if live & {*n.outputs}], results)
+    return FlatProgram(arguments, [n for n in flattener.nodes if live & {*n.outputs}], results)
 
 
 def feeding(values: Sequence[Value]) -> set[Value]:
@@ -88,18 +88,14 @@ class _Flattener:
 
     def call(self, closed: Any, inputs: Sequence[Value], parts: int) -> list[Value]:
         jaxpr = inner_jaxpr(closed)
-        values = {variable: _value(variable, 0) for variable in jaxpr.constvars}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
+        given = [(variable, _value(variable, 0)) for variable in jaxpr.constvars]
+        given += zip(jaxpr.invars, inputs, strict=True)
+        return interpret(jaxpr, given, partial(self._equation, parts=parts), self._constant)
 
-        def read(atom: Any) -> Value:
-            if not isinstance(atom, Literal):
-                return values[atom]
-            return self._known.setdefault((str(atom.val), str(atom.aval)), [_value(atom, 0)])[0]
-
-        for equation in jaxpr.eqns:
-            outputs = self._equation(equation, [*map(read, equation.invars)], parts)
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return [*map(read, jaxpr.outvars)]
+    def _constant(self, literal: Any) -> Value:
+        return self._known.setdefault((str(literal.val), str(literal.aval)), [_value(literal, 0)])[
+            0
+        ]
 
     def _equation(self, equation: Any, inputs: list[Value], parts: int) -> list[Value]:
         name, params = equation.primitive.name, equation.params

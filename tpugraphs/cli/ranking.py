@@ -185,7 +185,7 @@ def explain(
         slowest = int(scores.argmax())
         if config is None:
             config = int(scores.argmin())
-            slowest = slowest or int(config == 0)  # If all are equal, any other will do.
+            slowest = 1 if slowest == config else slowest  # If all are equal, any other will do.
         against = slowest if against is None else against
         table = tg.explain(predictor, record.graph, record.configs, config, against)
     shown = top or (len(table) if as_json else _ROWS_SHOWN)

@@ -12,12 +12,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from tpugraphs.base.settings import Settings
-from tpugraphs.comparing.flat_program import STACK, FlatProgram, Node, Value, flat_program
 from tpugraphs.comparing.splits import Product, Split, product_of, propagate, split_by, viewed
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.links import best_bandwidth
 from tpugraphs.hardware.roofline import Roofline, at_peak
 from tpugraphs.hardware.slices import Slice
+from tpugraphs.xla.internals.flat_program import STACK, FlatProgram, Node, Value, flat_program
 from tpugraphs.xla.internals.pallas import is_of_jax
 from tpugraphs.xla.internals.stages import Argument
 

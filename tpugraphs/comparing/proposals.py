@@ -13,7 +13,8 @@ import jax
 from jax.sharding import PartitionSpec
 
 from tpugraphs.base.errors import InputError
-from tpugraphs.comparing.flat_program import (
+from tpugraphs.comparing.splits import Product, Split, destinations, product_of, propagate, viewed
+from tpugraphs.xla.internals.flat_program import (
     UNSTACK,
     FlatProgram,
     Node,
@@ -21,7 +22,6 @@ from tpugraphs.comparing.flat_program import (
     feeding,
     flat_program,
 )
-from tpugraphs.comparing.splits import Product, Split, destinations, product_of, propagate, viewed
 
 DATA, MODEL = AXES = ("data", "model")
 OPTION = "sharding"
@@ -163,7 +163,8 @@ def _spread_over_data(
     """Along each matrix's largest free dimension. A scan takes its layers one by one, and whole."""
     stacked = {viewed(node.inputs[0])[-1] for node in flow.nodes if node.primitive == UNSTACK}
     for value in parameters:
-        own, dims = splits.setdefault(value, {}), range(value in stacked, len(value.shape))
+        own = splits.setdefault(value, {})
+        dims = range(1 if value in stacked else 0, len(value.shape))
         free = [d for d in dims if d not in own.values() and value.shape[d] % mesh[DATA] == 0]
         if len(dims) > 1 and free:
             own[DATA] = max(free, key=lambda dim: value.shape[dim])

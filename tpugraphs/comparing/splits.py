@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from tpugraphs.comparing.flat_program import CARRY, STACK, TO_GLOBAL, TO_LOCAL, UNSTACK, Node, Value
+from tpugraphs.xla.internals.flat_program import (
+    CARRY,
+    STACK,
+    TO_GLOBAL,
+    TO_LOCAL,
+    UNSTACK,
+    Node,
+    Value,
+)
 
 Split = dict[str, int]  # For each mesh axis that splits an array, the dimension that it splits.
 

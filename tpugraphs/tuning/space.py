@@ -21,10 +21,10 @@ from tpugraphs.data.hlo.layouts import complete, legal_options, sample_configs, 
 from tpugraphs.data.hlo.module import Module, axis_slots
 from tpugraphs.data.schema import AXIS_SLOTS
 from tpugraphs.programs.function import Signature, TracedFunction
-from tpugraphs.tuning.rewrites import FIRST_TRIED, Rewrite, rewrites_of
-from tpugraphs.tuning.sites import Axes, change_sites, site_of, tag_sites
 from tpugraphs.xla import messages
 from tpugraphs.xla.internals.jaxprs import structure_checksum
+from tpugraphs.xla.internals.rewrites import FIRST_TRIED, Rewrite, rewrites_of
+from tpugraphs.xla.internals.sites import Axes, change_sites, site_of, tag_sites
 from tpugraphs.xla.internals.stages import serialised_module
 
 _REMEDY = "Tune the function again."

@@ -33,6 +33,7 @@ _REPLACED = re.compile(
     rf"{_STRING}|\w\[\](?:\{{[^{{}}\n]*+\}})?[ \t]*+constant\("
     rf"|(?<=[\s\]}})])(constant|trace|tuple-select|{'|'.join(NEWER_ELEMENTWISE)})\((?![\w.-]++: )"
 )
+_DEPTH_STEPS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 _STAND_IN = "tpugraphs:"
 
 # Versions of XLA print values of these that others refuse. No feature comes from them.
@@ -167,7 +168,7 @@ def _after_brackets(text: str, position: int) -> int:
     """Where the bracket that opens at `position` has closed, or else the end of the text."""
     depth = 0
     for token in _BRACKET.finditer(text, position):
-        depth += (token[0] in "([{") - (token[0] in ")]}")
+        depth += _DEPTH_STEPS.get(token[0], 0)
         if depth == 0:
             return token.end()
     return len(text)

@@ -87,9 +87,10 @@ def tile_terms(kernel: TiledKernel, options: AnyArray) -> AnyArray:
     multiplying, moving = at_peak(device, kernel.flops, kernel.bytes)
     # An operand stays where it is, unless the next step needs another part of it.
     read_again = kernel.input_bytes * (columns - 1)
-    read_again += kernel.weight_bytes * (rows - 1) * (summed > 1)
+    read_again += kernel.weight_bytes * np.where(summed > 1, rows - 1, 0)
     is_cut = np.maximum.accumulate((by_axis > 1)[:, ::-1], axis=1)[:, ::-1]
     runs = np.where(is_cut[:, 1:], output.sizes[:-1], by_axis[:, :-1]).prod(axis=1) * by_axis[:, -1]
+    loaded_tiles = weights.sizes.prod() if kernel.flops else 0
     terms = [
         steps * _STEP_SECONDS,
         runs * _RUN_SECONDS,
@@ -97,7 +98,7 @@ def tile_terms(kernel: TiledKernel, options: AnyArray) -> AnyArray:
         multiplying * (output.waste(bounds) * weights.waste(weight_bounds) - 1),
         read_again / device.memory_bandwidth,
         # Each step loads its weights into the matrix unit, a tile in eight cycles.
-        (kernel.flops > 0) * (rows - 1) * weights.sizes.prod() * SUBLANES / device.clock_hz,
+        (rows - 1) * loaded_tiles * SUBLANES / device.clock_hz,
         # Nothing overlaps the first step's reading, or the last one's writing.
         moving / steps / 4,
     ]

@@ -128,7 +128,7 @@ class Scoring:
                 parts.append(np.concatenate(blocks, axis=1)[:, inverse])
         terms = np.concatenate([np.zeros((0, 2, self.network.outputs)), *parts])
         sums = terms.sum(axis=0)
-        start, end = sums - reference.mean_sum * self.network.is_centred
+        start, end = sums - reference.mean_sum if self.network.is_centred else sums
         path = np.linspace(start, end, 256, dtype=np.float32)
         slope = np.array(_slope(self.network, self.weights, path), float)
         first, second = self._scores(sums, reference.mean_sum)

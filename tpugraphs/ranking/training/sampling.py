@@ -77,7 +77,7 @@ class Sampler:
         segments = self._segments(measured.record)
         visits = recipe.training.steps * min(streams / len(self.records), 1)
         for_head = recipe.tunes_head(step)
-        seed = [self.seed, 1 + for_head, stream, graph]
+        seed = [self.seed, 2 if for_head else 1, stream, graph]
         if for_head:
             drawn = draw_for_head(settings, len(segments), earlier, visits)
         else:

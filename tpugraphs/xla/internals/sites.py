@@ -1,6 +1,6 @@
 """Changing a jaxpr at its *sites*: its convolutions, dots and reshapes, numbered in program order.
 
-JAX does not promise to keep any of this. A function that is called twice has sites for each call.
+A function that is called twice has sites for each call.
 """
 
 import re
@@ -13,8 +13,8 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
-from tpugraphs.tuning.rewrites import Order, Rewrite, parameters_of
 from tpugraphs.xla.internals.jaxprs import bodies_of, inner_jaxpr, scan_counts
+from tpugraphs.xla.internals.rewrites import Order, Rewrite, parameters_of
 
 _CONFIGURABLE = ("conv_general_dilated", "dot_general", "reshape")
 _LOOPS = ("scan", "while")

@@ -95,4 +95,4 @@ def _shorten(monkeypatch):
     monkeypatch.setattr(crossval, "settled", small)
     for module in (space, collection):
         monkeypatch.setattr(module, "sample_configs", lambda x, n, seed: sample(x, min(n, 3), seed))
-    monkeypatch.setattr(tuner, "Budget", lambda *_: budget(2))
+    monkeypatch.setattr(tuner, "SearchBudget", lambda *_: budget(2))

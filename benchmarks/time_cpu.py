@@ -32,7 +32,6 @@ from tpugraphs.timing.learning import fitting, storage
 from tpugraphs.timing.learning.measurements import Measurements, workloads_of
 from tpugraphs.timing.learning.training import Training, fitted
 from tpugraphs.timing.model.device_model import DeviceModel
-from tpugraphs.timing.model.timeline import Shares
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.timing.reports.evaluation import SMALLEST_JUDGED
 
@@ -90,8 +89,10 @@ class BoostedTrees:
         model = self._model
         log_factors = np.asarray(self._booster.predict(kernel_features(workload)))
         profiled = model.roofline.seconds(workload.terms) * np.exp(log_factors)
-        busy_seconds = workload.timeline(model.call.unprofiled(profiled), Shares()).seconds
-        return profiled, busy_seconds + model.call.overhead(busy_seconds, model.roofline.dispatch)
+        assumed = model.assumptions
+        busy_seconds = workload.timeline(model.call.unprofiled(profiled, assumed), assumed).seconds
+        overhead = model.call.overhead(busy_seconds, model.roofline.dispatch, assumed)
+        return profiled, busy_seconds + overhead
 
 
 def kernel_features(kernels: Workload | Measurements) -> np.ndarray:

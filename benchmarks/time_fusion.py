@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.tpu_programs import recorded, v4_programs, v4_rows
+from tpugraphs.assumptions.table import default_assumptions
 from tpugraphs.cli.output import print_table
 from tpugraphs.compiler.fusion import fused
 from tpugraphs.xla.kernels import COLLECTIVES, FREE, Kernel
@@ -40,7 +41,8 @@ def count_after_fusing_again(kernel: Kernel) -> int:
             copies[op].opcode = "reshape"
     results = [copies[op] for op in kernel.outputs]
     root = Op("results", "tuple", kernel.op.shapes, results, kernel.op.proto)
-    return len(fused(Body("kernel", [*copies.values(), root], root)).kernels)
+    body = Body("kernel", [*copies.values(), root], root)
+    return len(fused(body, default_assumptions("tpu")).kernels)
 
 
 def count_computing_ops(kernels: Sequence[Kernel]) -> int:

@@ -8,6 +8,7 @@ import tpugraphs as tg
 from benchmarks import recordings
 from tests.manual import ROOT
 from tests.timing.configs import CONFIGS
+from tests.timing.small_networks import learning_from
 from tpugraphs.gnn.log import read_log
 from tpugraphs.gnn.task import Task
 from tpugraphs.programs import families
@@ -214,7 +215,7 @@ def test_training_on_profiles_resumes_to_the_same_model(run, tmp_path, monkeypat
             signal.raise_signal(signal.SIGINT)
         return Task.step(self, *args)
 
-    monkeypatch.setattr(fitting, "FEWEST_KERNELS", 10)
+    monkeypatch.setattr(fitting, "fit_assumptions", learning_from(10))
     monkeypatch.setattr(task, "_STEPS_BETWEEN_CHECKPOINTS", 10)
     recordings.write_xplane(tmp_path / "job.xplane.pb", 1)
     line = "train job.xplane.pb --steps 40 --out"

@@ -10,6 +10,7 @@ import tpugraphs as tg
 from benchmarks import recordings, tpu_programs
 from tests.manual import ROOT
 from tests.timing.programs import array, dense
+from tests.timing.small_networks import learning_from
 from tpugraphs.timing.learning import fitting
 from tpugraphs.timing.model.network import Architecture
 from tpugraphs.timing.time_model import compared
@@ -49,7 +50,7 @@ def test_a_later_measurement_replaces_an_earlier_one(recording):
 
 def test_the_network_learns_what_no_roofline_can_and_is_stored_whole(tmp_path, monkeypatch):
     """These generated times tell two ops apart that the roofline counts alike."""
-    monkeypatch.setattr(fitting, "FEWEST_KERNELS", 40)
+    monkeypatch.setattr(fitting, "fit_assumptions", learning_from(40))
 
     def profile(function, rows):
         seconds = (3 if function is jnp.maximum else 1) * rows * 2e-8

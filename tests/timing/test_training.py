@@ -8,6 +8,7 @@ import pytest
 import tpugraphs as tg
 from tests.manual import ROOT
 from tests.ranking.training.launching import finish, saves, started, wait_until
+from tests.timing.small_networks import learning_from
 from tpugraphs.gnn.log import read_log
 from tpugraphs.timing.learning import fitting, task
 
@@ -15,13 +16,15 @@ PROFILES = ROOT / "tests/stored/calibration-1/profiles"
 SMALL = (
     "import sys; from tpugraphs.cli import main;"
     "from tpugraphs.timing.learning import fitting, task;"
-    "fitting.FEWEST_KERNELS, task._STEPS_BETWEEN_CHECKPOINTS = 20, 10; main(sys.argv[1:])"
+    "from tests.timing.small_networks import learning_from;"
+    "fitting.fit_assumptions = learning_from(20);"
+    "task._STEPS_BETWEEN_CHECKPOINTS = 10; main(sys.argv[1:])"
 )
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(fitting, "FEWEST_KERNELS", 20)
+    monkeypatch.setattr(fitting, "fit_assumptions", learning_from(20))
     monkeypatch.setattr(task, "_STEPS_BETWEEN_CHECKPOINTS", 10)
 
 

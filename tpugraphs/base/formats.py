@@ -21,6 +21,25 @@ _UNSTATED = {
     "model.attended": 0,
     "training.failures": False,
 }
+# Version 2 of a time model had these names for the assumptions that steps had fitted.
+_SHARES = {
+    "ring_steps": "held_ring_steps",
+    "weights": "weight_contention",
+    "activations": "activation_contention",
+    "host": "host_contention",
+    "slices": "loss_per_doubling",
+}
+# Its TPUs' rooflines were fitted with these values, which it did not store.
+_FIXED_IN_VERSION_2 = {
+    "link_power": 0.72,
+    "hop_power": 0.55,
+    "second_pass_power": 0.2,
+    "permute_hops": 0.25,
+    "row_strip": 4096,
+    "on_chip_gather_speedup": 6,
+    "matmul_block": 1600,
+    "ops_with_exponential": 2,
+}
 
 
 class Format(NamedTuple):
@@ -97,6 +116,12 @@ def _time_model(fields: Fields) -> None:
         if v3 := fields["devices"].get("tpu-v3"):
             for term in ("matmul", "convolution", "custom"):
                 v3["roofline"][term] *= 61.5 / 70
+    if fields["format_version"] <= 2:
+        for name, device in fields["devices"].items():
+            shares = (device.get("steps") or {}).pop("shares", {})
+            device["assumptions"] = {_SHARES[key]: value for key, value in shares.items()}
+            if name.startswith("tpu"):
+                device["assumptions"] |= _FIXED_IN_VERSION_2
 
 
 def _settings(settings: Fields) -> None:
@@ -111,7 +136,7 @@ def _rename(fields: Fields, old: str, new: str) -> None:
 
 
 RANKING_MODEL = Format(2, _ranking_model)
-TIME_MODEL = Format(2, _time_model)
+TIME_MODEL = Format(3, _time_model)
 RUN = Format(2, lambda fields: _settings(fields["asked"]["settings"]))  # And its checkpoints.
 CROSSVAL = Format(2, lambda fields: _settings(fields["settings"]))
 FOLD = Format(2)

@@ -148,8 +148,9 @@ class Tiers:
     def _set_lower_bounds(self, number: int) -> None:
         traced = self._traced[number]
         cluster = self._cluster_of(number)
-        roofline = device_model(self._model, cluster.device).roofline
-        split = traced.demands.seconds(cluster.holding(traced.devices), roofline)
+        model = device_model(self._model, cluster.device)
+        occupied = cluster.assuming(model.assumptions).holding(traced.devices)
+        split = traced.demands.seconds(occupied, model.roofline)
         peak_bytes = traced.demands.held
         fits = False if peak_bytes > cluster.device.memory_bytes else None
         seconds = max(split.values())
@@ -223,8 +224,8 @@ class Tiers:
     def _estimate_source(self, number: int, source: Source) -> Estimate:
         """Plans a candidate's compiled module, and predicts its time and memory."""
         cluster = self._cluster_of(number)
-        plan = plan_of(source, cluster)
         model = device_model(self._model, cluster.device)
+        plan = plan_of(source, cluster.assuming(model.assumptions))
         return estimate_plan(plan, model, self._units(number))
 
     def _units(self, number: int) -> Units:

@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
 from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import CONTROL, FREE, MATMULS, Kernel, Schedule
@@ -21,7 +22,6 @@ _CHEAP = {*opcodes.ELEMENTWISE, *_VIEWS, "pad", "concatenate", "reverse"}
 _CHEAP -= {"rng", "rng-bit-generator", "rng-get-and-update-state", "map"}
 _DEQUANTISING = {"multiply", "subtract", "add"}  # By scales and zero points.
 _ENDINGS = {"reduce", "dynamic-update-slice"}  # Nothing in their kernel can use their result.
-_LONGEST_CHAIN, _MOST_INPUTS = 200, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -34,13 +34,13 @@ class _Group:
     has_matmul: bool = False
 
 
-def fused(body: Body, *, calls_library: bool = False) -> Schedule:
+def fused(body: Body, assumed: Assumptions) -> Schedule:
     """In an order that is valid, but takes no thought for memory.
 
-    Where a matmul `calls_library`, as on a GPU, it takes in nothing but views and widenings, as
+    Where a matmul calls a library, as on a GPU, it takes in nothing but views and widenings, as
     XLA's GemmFusion does.
     """
-    fuser = _Fuser(body, calls_library)
+    fuser = _Fuser(body, assumed)
     for op in body.ops:
         fuser.add(op)
     fuser.store(body.root, is_result=True)
@@ -50,7 +50,7 @@ def fused(body: Body, *, calls_library: bool = False) -> Schedule:
     kernels = [_kernel(group, fuser.homes, stored) for group in groups]
     for kernel in kernels:
         if kernel.op.opcode in CONTROL:
-            kernel.called = [fused(each, calls_library=calls_library) for each in kernel.op.called]
+            kernel.called = [fused(each, assumed) for each in kernel.op.called]
     return Schedule(kernels, body.root)
 
 
@@ -66,8 +66,9 @@ def _kernel(group: _Group, homes: dict[Op, _Group], stored: set[Op]) -> Kernel:
 
 
 class _Fuser:
-    def __init__(self, body: Body, calls_library: bool) -> None:
-        self.root, self.calls_library = body.root, calls_library
+    def __init__(self, body: Body, assumed: Assumptions) -> None:
+        self.root = body.root
+        self.assumed = assumed
         self.users = Counter(operand for op in body.ops for operand in dict.fromkeys(op.operands))
         self.near_matmul = _near_matmul(body)
         self.groups: list[_Group] = []
@@ -84,7 +85,7 @@ class _Fuser:
             for operand in op.operands:
                 self.store(operand, is_result=op is self.root)
             self._name(op)
-        elif opcode in MATMULS and self.calls_library:
+        elif opcode in MATMULS and not self.assumed.fuses_around_matmuls:
             for operand in op.operands:
                 for source in self._before_widening(operand):
                     self.store(source)
@@ -123,7 +124,7 @@ class _Fuser:
             if op.opcode == "convert" and op.bytes < op.operands[0].bytes:
                 break
             op = op.operands[0]
-        if op in self.floating and op.opcode in _DEQUANTISING:
+        if op in self.floating and op.opcode in _DEQUANTISING and self.assumed.fuses_dequantisation:
             sources = [x for operand in op.operands for x in self._before_widening(operand)]
             if any(source.shape.bits <= 8 and source.shape.dtype != "pred" for source in sources):
                 return sources
@@ -158,14 +159,16 @@ class _Fuser:
         traffic, users = sum(inputs.values()), self.users[op]
         is_costly = users > 1 and (users - 1) * traffic >= (users + 1) * size
         arrays = sum(source.shape.elements > 1 for source in inputs)
-        if length > _LONGEST_CHAIN and not arrays:
+        if length > self.assumed.longest_fused_chain and not arrays:
             # Random numbers read no array, and reuse each step, which the sum above overcounts.
-            is_long = len(self._closure(op)[0]) > 4 * _LONGEST_CHAIN
+            is_long = len(self._closure(op)[0]) > self.assumed.largest_fusion
         else:
-            is_long = length > _LONGEST_CHAIN
-        if is_costly or is_long or arrays > _MOST_INPUTS:
+            is_long = length > self.assumed.longest_fused_chain
+        if is_costly or is_long or arrays > self.assumed.most_fused_inputs:
             self._pin(op)
-        elif (is_tail or traffic > 1.1 * size) and any(each in homes for each in inputs):
+        elif (is_tail or traffic > self.assumed.least_fused_saving * size) and any(
+            each in homes for each in inputs
+        ):
             ops, reads = self._closure(op)
             if host := self._host(ops, reads):
                 self._place(op, host, ops, reads)
@@ -176,7 +179,7 @@ class _Fuser:
         if op not in self.floating or self.floating[op][0]:
             return op in self.floating
         # Of what needs no input, masks are cheap enough to make over and over.
-        return any(opcodes.ELEMENTWISE.get(x.opcode, (0, 0))[1] for x in self._closure(op)[0])
+        return any(opcodes.opcode_cost(x.opcode, self.assumed)[1] for x in self._closure(op)[0])
 
     def _pin(self, op: Op) -> None:
         ops, reads = self._closure(op)
@@ -197,7 +200,7 @@ class _Fuser:
 
     def _sibling(self, ops: list[Op], reads: list[Op]) -> _Group | None:
         size = _loop_size(ops[-1])
-        for shared in reads:
+        for shared in reads if self.assumed.fuses_siblings else ():
             group = self.readers.get(shared)
             if group and shared.shape.elements == size > 1 and self._admits(group, ops, reads):
                 return group
@@ -212,7 +215,7 @@ class _Fuser:
     def _admits(
         self, group: _Group, ops: list[Op], reads: list[Op], *, may_wait: bool = False
     ) -> bool:
-        if group.elements != _loop_size(ops[-1]) or len(group.body) > 4 * _LONGEST_CHAIN:
+        if group.elements != _loop_size(ops[-1]) or len(group.body) > self.assumed.largest_fusion:
             return False
         own = [op for op in reads if self.homes.get(op) is group]
         if any(op.opcode in _ENDINGS for op in own):

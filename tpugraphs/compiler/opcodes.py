@@ -2,38 +2,36 @@
 
 from math import prod
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.tiles import LANES, minor_axes
 from tpugraphs.xla.program import Op
 from tpugraphs.xla.shapes import HOST_SPACE
 
-# For each element: simple vector operations, and those of the unit for exponentials and the like.
-_COSTS: dict[str, tuple[float, float]] = {
-    "add subtract multiply maximum minimum negate abs compare select and or xor not": (1, 0),
-    "shift-left shift-right-logical shift-right-arithmetic floor ceil is-finite": (1, 0),
-    "real imag complex popcnt count-leading-zeros iota": (1, 0),
-    "convert bitcast-convert": (0.5, 0),
-    "clamp sign round-nearest-even round-nearest-afz reduce-precision stochastic-convert": (2, 0),
-    "exponential exp2 log log2 tanh": (1, 1),
-    "divide rsqrt sqrt": (2, 1),
-    "logistic exponential-minus-one log-plus-one": (4, 2),
-    "erf": (12, 1),
-    "power cbrt sinh cosh": (12, 2),
-    "remainder mulhi": (12, 1),
-    "map fma": (1, 0),
-    "batch-norm-inference": (4, 0),
-    "sine cosine tan atan atan2 asin acos asinh acosh atanh": (40, 1),
-    "rng rng-bit-generator rng-get-and-update-state": (30, 0),
+# The elementwise opcodes, by the entry of the assumptions that holds their cost.
+_COSTS = {
+    "simple_cost": "add subtract multiply maximum minimum negate abs compare select and or xor not "
+    "shift-left shift-right-logical shift-right-arithmetic floor ceil is-finite real imag complex "
+    "popcnt count-leading-zeros iota map fma",
+    "convert_cost": "convert bitcast-convert",
+    "rounding_cost": "clamp sign round-nearest-even round-nearest-afz reduce-precision "
+    "stochastic-convert",
+    "exponential_cost": "exponential exp2 log log2 tanh",
+    "division_cost": "divide rsqrt sqrt",
+    "logistic_cost": "logistic exponential-minus-one log-plus-one",
+    "polynomial_cost": "erf remainder mulhi",
+    "power_cost": "power cbrt sinh cosh",
+    "normalising_cost": "batch-norm-inference",
+    "trigonometric_cost": "sine cosine tan atan atan2 asin acos asinh acosh atanh",
+    "random_cost": "rng rng-bit-generator rng-get-and-update-state",
 }
-ELEMENTWISE = {opcode: cost for names, cost in _COSTS.items() for opcode in names.split()}
+ELEMENTWISE = {opcode: entry for entry, names in _COSTS.items() for opcode in names.split()}
 UPDATES = {"dynamic-update-slice", "scatter"}
 MOVES = {"broadcast", "reshape", "transpose", "copy", "slice", "dynamic-slice", "pad", "reverse"}
 MOVES |= {"concatenate", "dynamic-update-slice", "dynamic-reshape"}
 # Their shapes say all that bears on their cost.
 PLAIN = {*ELEMENTWISE, "constant", "bitcast", "tuple", "reshape", "copy", "dynamic-slice"}
 
-# Of the steps of an all-gather that runs beside other work, these many hold that work up.
-FIRST_STEP, LAST_STEP = 1, 1 / 3
 
 # Custom calls that only tell the compiler something.
 MARKERS = {b"Sharding", b"SPMDFullToShardShape", b"SPMDShardToFullShape", b"LayoutConstraint"}
@@ -44,13 +42,19 @@ _IDLE |= {b"annotate_device_placement", b"MoveToHost", b"MoveToDevice"}
 _IDLE |= {b"AsyncCollectiveStart", b"AsyncCollectiveDone"}
 
 
+def opcode_cost(opcode: str, assumed: Assumptions) -> tuple[float, float]:
+    """Returns its vector and transcendental operations for each element, if it is elementwise."""
+    return getattr(assumed, ELEMENTWISE[opcode]) if opcode in ELEMENTWISE else (0, 0)
+
+
 def elementwise_cost(op: Op, device: Device) -> tuple[float, float]:
-    simple, transcendental = ELEMENTWISE[op.opcode]
+    assumed = device.assumptions
+    simple, transcendental = opcode_cost(op.opcode, assumed)
     dtype = op.shape.dtype
     if op.opcode == "divide" and dtype[0] in "su":
-        return ELEMENTWISE["remainder"]
+        return opcode_cost("remainder", assumed)
     if op.opcode == "map":
-        costs = [ELEMENTWISE.get(each.opcode, (0, 0)) for body in op.called for each in body.ops]
+        costs = [opcode_cost(each.opcode, assumed) for body in op.called for each in body.ops]
         simple, transcendental = sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)
     width: float = 4 if dtype[0] == "c" else 2 if op.shape.bits > 32 else 1
     if dtype == "f64" and device.platform == "gpu":  # Some cards have hardly any units for it.
@@ -79,11 +83,11 @@ def moves_nothing(op: Op) -> bool:
     return op.opcode == "custom-call" and op.proto.custom_call_target in _IDLE
 
 
-def ring_steps(fusion: Op) -> float:
+def ring_steps(fusion: Op, assumed: Assumptions) -> float:
     """How many steps of a collective this fusion waits for, if it is one that starts or ends it."""
     if fusion.name.startswith("async-collective-start"):
-        return FIRST_STEP
-    return LAST_STEP if fusion.name.startswith("async-collective-done") else 0
+        return assumed.first_ring_step
+    return assumed.last_ring_step if fusion.name.startswith("async-collective-done") else 0
 
 
 def reused_operands(op: Op) -> list[Op]:

@@ -7,6 +7,7 @@ held only by the *heavy* ones around it: matmuls, custom calls, loops and other 
 import heapq
 from collections import defaultdict
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
 from tpugraphs.compiler.scheduling import dependencies
 from tpugraphs.compiler.simplify import changed_places
@@ -16,18 +17,17 @@ from tpugraphs.xla.kernels import COLLECTIVES, FREE, MATMULS, Kernel, Overlap, S
 from tpugraphs.xla.program import Op
 from tpugraphs.xla.shapes import HOST_SPACE
 
-LOOKAHEAD = 2  # So many weights may have arrived before they are needed.
-_SMALL_BYTES = 4096
 
-
-def overlap_transfers(schedule: Schedule, room: float, *, is_loop: bool = False) -> float:
+def overlap_transfers(
+    schedule: Schedule, room: float, assumed: Assumptions, *, is_loop: bool = False
+) -> float:
     """Marks each transfer. Returns the most bytes that arrive early.
 
     They must fit in `room`. If not one does, nothing is fetched for a loop's next round.
     """
     kernels = schedule.kernels
     inner = [
-        overlap_transfers(each, room, is_loop=kernel.op.opcode == "while")
+        overlap_transfers(each, room, assumed, is_loop=kernel.op.opcode == "while")
         for kernel in kernels
         for each in kernel.called
     ]
@@ -60,15 +60,16 @@ def overlap_transfers(schedule: Schedule, room: float, *, is_loop: bool = False)
 
     arriving = (k.op.bytes for k in transfers if is_ahead[k] and not k.op.shape.space)
     has_work = any(_is_heavy(kernel) and not _is_transfer(kernel) for kernel in kernels)
-    early = heapq.nlargest(LOOKAHEAD if has_work else 0, arriving)
+    early = heapq.nlargest(assumed.weights_fetched_ahead if has_work else 0, arriving)
     while 0 <= room < sum(early):  # If it does not fit anyway, its time is still of interest.
         early.pop()
     for kernel in transfers:
         is_of_next_round = is_ahead[kernel] and bool(early)
         is_pipelined = is_loop and (is_of_next_round or (is_stacked[kernel] and not before[kernel]))
+        is_pipelined &= assumed.pipelines_transfers
         kernel.is_async = True
         kernel.overlap = Overlap(
-            _link(kernel.op), after[kernel], before[kernel], is_ahead[kernel], is_pipelined
+            _link(kernel.op, assumed), after[kernel], before[kernel], is_ahead[kernel], is_pipelined
         )
     return max([sum(early), *inner])
 
@@ -96,11 +97,11 @@ def _reads_state(kernel: Kernel, changing: set[int]) -> bool:
     )
 
 
-def _link(op: Op) -> object:
+def _link(op: Op, assumed: Assumptions) -> object:
     """Groups along different axes of a mesh have links of their own. The host's goes both ways."""
     if op.opcode not in COLLECTIVES:
         return "host", op.shape.space
-    if op.bytes < _SMALL_BYTES:
+    if op.bytes < assumed.small_transfer_bytes:
         return op  # It slips in between the packets of others.
     group = pairs_of(op)[:1].ravel() if op.opcode == "collective-permute" else group_of(op)
     return 1 if group is None or len(group) < 2 else abs(int(group[1] - group[0]))

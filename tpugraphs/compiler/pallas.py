@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tpugraphs.assumptions.table import default_assumptions
+from tpugraphs.hardware.tiles import SUBLANES
 from tpugraphs.xla.attributes import StatedCost
 from tpugraphs.xla.internals.pallas import Call, Derived, calls_in, derive, is_of_jax
 
@@ -74,8 +76,8 @@ def _paged_attention(call: Call) -> Derived:
     work = Derived(steps=prod(size or 1 for size in call.grid), is_parallel=True)
     for shape in (depth, length), (length, depth):
         work.matmuls["bfloat16", max(rows, 1), *shape] += heads * lengths.size
-    work.transcendental = heads * tokens * max(rows, 8)
-    work.vector = 4 * work.transcendental
+    work.transcendental = heads * tokens * max(rows, SUBLANES)
+    work.vector = default_assumptions("tpu").paged_attention_ops * work.transcendental
     work.written = queries.size * queries.dtype.itemsize
     work.read = work.written + 2 * tokens * heads * depth * pools[0].dtype.itemsize
     return work

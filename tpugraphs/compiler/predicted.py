@@ -53,18 +53,24 @@ class PredictedBackend:
     def schedule(self, source: Source, cluster: Slice) -> tuple[Schedule, Usage]:
         _undo_fusions(source, cluster)
         program, device = read_program(source.module, inline=True), cluster.device
+        assumed = device.assumptions
 
         def planned(entry: Body) -> tuple[Schedule, Usage]:
-            schedule = scheduled(fused(entry, calls_library=device.platform == "gpu"), device)
+            schedule = scheduled(fused(entry, assumed), device)
             return schedule, usage_of(schedule, entry.parameters, program.donated, Buffers(device))
 
-        schedule, usage = planned(entry := simplified(program))
+        schedule, usage = planned(entry := simplified(program, assumed))
         # Weights are kept from the forward pass for the backward, unless memory is short.
-        if usage.peak > device.memory_bytes and (leaner := regathered(entry)):
+        if (
+            assumed.regathers_weights
+            and usage.peak > device.memory_bytes
+            and (leaner := regathered(entry))
+        ):
             schedule, usage = min((schedule, usage), planned(leaner), key=lambda x: x[1].peak)
-        if device.platform == "tpu":
+        if assumed.keeps_arrays_on_chip:
             keep_on_chip(schedule, device)
-        usage.peak += overlap_transfers(schedule, device.memory_bytes - usage.peak)
+        if assumed.overlaps_transfers:
+            usage.peak += overlap_transfers(schedule, device.memory_bytes - usage.peak, assumed)
         return schedule, usage
 
 

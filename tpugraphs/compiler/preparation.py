@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from tpugraphs.hardware.devices import Device
 from tpugraphs.xla import messages, protos
 from tpugraphs.xla.computations import instructions_of
 from tpugraphs.xla.shapes import TYPE_NAMES
@@ -20,7 +21,7 @@ _COLLECTIVES = (b"all-reduce", b"all-gather", b"reduce-scatter")
 _LOCAL_ID_BITS = 32  # An instruction's id has that of its computation above these.
 
 
-def prepare(module: Any, platform: str, devices: int) -> None:
+def prepare(module: Any, device: Device, devices: int) -> None:
     """Changes an `HloModuleProto` in place, for a TPU or a GPU."""
     writer = _Writer(module)
     computations = {computation.id: computation for computation in module.computations}
@@ -31,9 +32,9 @@ def prepare(module: Any, platform: str, devices: int) -> None:
                 _restore_ragged_dot(op, by_id, computation, writer)
             if op.opcode == b"while" and _is_threefry(op, computations):
                 _unroll(op, computation, writer)
-            elif op.opcode == b"ragged-dot" and platform == "gpu":
+            elif op.opcode == b"ragged-dot" and device.assumptions.expands_ragged_dots:
                 _expand_ragged_dot(op, computation, writer)
-            elif op.opcode in _COLLECTIVES and platform == "gpu" and _is_alone(op, devices):
+            elif op.opcode in _COLLECTIVES and device.platform == "gpu" and _is_alone(op, devices):
                 _pass_through(op)
 
 

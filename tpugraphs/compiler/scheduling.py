@@ -11,8 +11,6 @@ from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import FREE, Kernel, Schedule
 from tpugraphs.xla.program import Op
 
-ON_CHIP_SHARE = 0.25  # Of the chip's own memory, for one array. Kernels need the rest.
-
 _VIEWS = {"broadcast", "reshape", "transpose", "bitcast", "constant"}
 _ON_SCORES = ({*ELEMENTWISE} - {"iota"}) | _VIEWS | {"reduce"}
 _Needs = dict[Kernel, set[Kernel]]
@@ -27,10 +25,12 @@ def scheduled(schedule: Schedule, device: Device) -> Schedule:
 
 def keep_on_chip(schedule: Schedule, device: Device) -> None:
     """Small arrays that pass straight from kernel to kernel never go to main memory."""
-    limit = device.on_chip_mib * 2**20 * ON_CHIP_SHARE
+    assumed = device.assumptions
+    limit = device.on_chip_mib * 2**20 * assumed.on_chip_array_share
     last_use = {op: place for place, kernel in enumerate(schedule.kernels) for op in kernel.reads}
     results = {schedule.root, *schedule.root.operands}
-    _keep_scores_on_chip(schedule, results)
+    if assumed.fuses_plain_attention:
+        _keep_scores_on_chip(schedule, results)
     held: list[tuple[int, float]] = []
     level = 0.0
     for place, kernel in enumerate(schedule.kernels):
@@ -42,7 +42,12 @@ def keep_on_chip(schedule: Schedule, device: Device) -> None:
             size = stored_bytes(op.shape, device)
             is_passed_on = op in last_use and op not in results and len(op.shapes) == 1
             is_small = size <= limit and level + size <= 2 * limit
-            if is_passed_on and is_small and not op.shape.space and last_use[op] - place < 16:
+            if (
+                is_passed_on
+                and is_small
+                and not op.shape.space
+                and last_use[op] - place < assumed.longest_stay_on_chip
+            ):
                 op.shapes = (op.shape._replace(space=1),)
                 level += size
                 heapq.heappush(held, (last_use[op], size))

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
 from tpugraphs.compiler.offloading import offloaded
 from tpugraphs.hardware.tiles import LANES, SUBLANES, minor_axes
@@ -19,12 +20,11 @@ _EFFECTS = {"infeed", "outfeed", "send", "send-done", "recv", "recv-done"}
 _NEVER_MERGED = {*_EFFECTS, *CONTROL, "parameter", "rng", "custom-call", "opt-barrier", "after-all"}
 _STARTED = ("all-gather", "all-reduce", "collective-permute", "copy")
 _RECASTS = ("convert", "reshape", "transpose")
-_FOLDED_ELEMENTS = 1024
 
 
-def simplified(program: Program) -> Body:
+def simplified(program: Program, assumed: Assumptions) -> Body:
     """Its entry, in ops of its own, which later passes may change."""
-    return _with_copies(offloaded(_simplified(program.entry)), program.donated)
+    return _with_copies(offloaded(_simplified(program.entry, assumed)), program.donated, assumed)
 
 
 def regathered(entry: Body) -> Body | None:
@@ -57,14 +57,15 @@ def regathered(entry: Body) -> Body | None:
     return Body(entry.name, ops, root) if len(ops) > len(entry.ops) else None
 
 
-def _simplified(body: Body) -> Body:
+def _simplified(body: Body, assumed: Assumptions) -> Body:
     copies: dict[Op, Op] = {}
     alike: dict[object, list[Op]] = defaultdict(list)
     for op in body.ops:
         copy = op.reading([*map(copies.__getitem__, op.operands)])
         if (same := _already_computed(copy)) is None:
-            _rewrite(copy, op)
-            same = copy if copy.opcode in _NEVER_MERGED else _merged(copy, alike)
+            _rewrite(copy, op, assumed)
+            may_merge = assumed.merges_repeated_ops and copy.opcode not in _NEVER_MERGED
+            same = _merged(copy, alike) if may_merge else copy
         copies[op] = same
     root = copies[body.root]
     live = {root}
@@ -73,8 +74,10 @@ def _simplified(body: Body) -> Body:
         if op in live or op.opcode == "parameter" or _has_effect(op):
             live.update((op, *op.operands))
     ops = [op for op in ops if op in live]
-    _reassociate_sums(ops)
-    _scatter_reductions([op for op in ops if op.opcode])
+    if assumed.reassociates_all_reduces:
+        _reassociate_sums(ops)
+    if assumed.creates_reduce_scatters:
+        _scatter_reductions([op for op in ops if op.opcode])
     return Body(body.name, [op for op in ops if op.opcode], root)
 
 
@@ -108,7 +111,7 @@ def _already_computed(op: Op) -> Op | None:
     return None
 
 
-def _rewrite(op: Op, original: Op) -> None:
+def _rewrite(op: Op, original: Op, assumed: Assumptions) -> None:
     if op.opcode.endswith("-start") and op.opcode.removesuffix("-start") in _STARTED:
         at_once = synchronous(op)  # Our own schedule decides what overlaps.
         op.opcode, op.shapes = at_once.opcode, at_once.shapes
@@ -117,13 +120,13 @@ def _rewrite(op: Op, original: Op) -> None:
     if op.opcode == "conditional" and (taken := fixed_branch(original)) is not None:
         op.called, op.operands = [op.called[taken]], [op.operands[0], op.operands[taken + 1]]
     if op.opcode in CONTROL:
-        op.called = [*map(_simplified, op.called)]
+        op.called = [_simplified(body, assumed) for body in op.called]
         # Found before constants are folded, since folding does not work out their values.
         if op.opcode == "while" and (count := trip_count(original)) is not None:
             config = json.dumps({"known_trip_count": {"n": count}}).encode()
             op.proto = messages.new(protos.Instruction, backend_config=config)
     elif (
-        op.shape.elements <= _FOLDED_ELEMENTS
+        op.shape.elements <= assumed.largest_folded_constant
         and op.operands
         and all(operand.opcode == "constant" for operand in op.operands)
         and (op.opcode in opcodes.ELEMENTWISE or op.opcode in opcodes.MOVES)
@@ -219,7 +222,7 @@ def _scatter_earlier(earlier: Op, parts: int, later: Op) -> None:
         earlier.opcode, earlier.shapes = "reduce-scatter", (own,)
 
 
-def _with_copies(entry: Body, donated: frozenset[int]) -> Body:
+def _with_copies(entry: Body, donated: frozenset[int], assumed: Assumptions) -> Body:
     """Arguments and results keep the default layout, and an argument must be left as it came."""
     ops: list[Op] = []
     relaid: dict[tuple[Op, Shape], Op] = {}
@@ -233,7 +236,7 @@ def _with_copies(entry: Body, donated: frozenset[int]) -> Body:
         return is_argument and op.proto.parameter_number not in donated
 
     def returned(op: Op) -> Op:
-        if axes := _convolved_axes(op):
+        if assumed.copies_into_layouts and (axes := _convolved_axes(op, assumed)):
             default, op.shapes = op.shape, (_tiled(op.shape, axes),)
             return copied(op, default)
         return copied(op, op.shape) if is_kept(op) else op
@@ -246,7 +249,11 @@ def _with_copies(entry: Body, donated: frozenset[int]) -> Body:
         for place, operand in enumerate(op.operands):
             if place in overwritten and is_kept(operand):
                 op.operands[place] = copied(operand, operand.shape)
-            elif operand.opcode == "parameter" and (axes := _wanted_axes(op, place)):
+            elif (
+                assumed.copies_into_layouts
+                and operand.opcode == "parameter"
+                and (axes := _wanted_axes(op, place))
+            ):
                 key = operand, _tiled(operand.shape, axes)
                 op.operands[place] = relaid[key] = relaid.get(key) or copied(*key)
         if op is entry.root and op.opcode == "tuple":
@@ -278,14 +285,18 @@ def _wanted_axes(op: Op, place: int) -> tuple[int, ...]:
     return ()
 
 
-def _convolved_axes(result: Op) -> tuple[int, ...]:
+def _convolved_axes(result: Op, assumed: Assumptions) -> tuple[int, ...]:
     """If it is elementwise on a convolution's output: the axes that that has tiled, if others."""
     ops, seen = [result], {result}
     for op in ops:
         if op.opcode == "convolution":
             axes = op.proto.convolution
             return _unless_tiled(result.shape, (axes.output_feature, axes.output_batch))
-        if op.opcode in opcodes.ELEMENTWISE and len(op.shape.dims) > 2 and len(ops) < 64:
+        if (
+            op.opcode in opcodes.ELEMENTWISE
+            and len(op.shape.dims) > 2
+            and len(ops) < assumed.longest_convolution_tail
+        ):
             ops += [operand for operand in op.operands if operand not in seen]
             seen.update(op.operands)
     return ()

@@ -108,7 +108,7 @@ def _built(
         for op in instructions_of(module):  # With these, XLA would take GSPMD in place of Shardy.
             op.ClearField("sharding")
     if cluster.device.platform != "cpu":
-        prepare(module, cluster.device.platform, devices)
+        prepare(module, cluster.device, devices)
     source = compiler_for(cluster, devices, is_served=is_served).compile(module, devices, cluster)
     if not source.compiled_for:
         place_on_host(source.module, on_host)

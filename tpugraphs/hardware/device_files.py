@@ -129,7 +129,7 @@ def _check_keys(table: dict[str, Any], platform: str) -> None:
             f"lacks {', '.join(missing)}. A GPU needs {', '.join(_NEEDED['gpu'])}, and "
             f"another device {', '.join(_NEEDED['tpu'])}."
         )
-    known_keys = {field.name for field in fields(Device)} - {"name"}
+    known_keys = {field.name for field in fields(Device)} - {"name", "model_assumptions"}
     unknown = sorted(set(table) - known_keys)
     if unknown:
         raise InputError(f"has the key {unknown[0][:80]}, which no device has.")

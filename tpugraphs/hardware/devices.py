@@ -4,18 +4,17 @@ import json
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Annotated, Any
 
 import psutil
 from pydantic import Field, TypeAdapter, ValidationError
 
+from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.base.settings import Settings, fault_in
 
-# JAX takes this share of a card, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
-DEFAULT_GPU_MEMORY_FRACTION = 0.75
 # What a matrix unit widens a type to, if it has no rate for the type itself.
 _WIDENED = {"s4": "s8", "f4": "f8"}
 # The names that drivers give to cards begin with one of these.
@@ -51,6 +50,7 @@ class Device:
         topologies: its slices, smallest first, but for those that are made of cubes.
         most_cubes: its larger slices are made of up to this many cubes of 4x4x4 chips.
         counted_per_chip: what one chip counts for in Google Cloud's names, as in `v5p-128`.
+        model_assumptions: the table of the time model that is asked about it. No file gives this.
     """
 
     __pydantic_config__ = Settings.model_config
@@ -81,10 +81,16 @@ class Device:
     topologies: tuple[_Topology, ...] = ()
     most_cubes: Annotated[int, Field(ge=0, le=512)] = 0
     counted_per_chip: _Count = 1
+    model_assumptions: Any = field(default=None, repr=False)
 
     @cached_property
     def platform(self) -> str:
         return self.name.partition("-")[0]
+
+    @cached_property
+    def assumptions(self) -> Assumptions:
+        """What passes and costs take for granted: a time model's table, or the default one."""
+        return self.model_assumptions or default_assumptions(self.platform)
 
     @property
     def total_memory_bytes(self) -> int:
@@ -94,13 +100,21 @@ class Device:
     @property
     def memory_bytes(self) -> int:
         """Returns the memory that JAX offers a program."""
-        default_fraction = DEFAULT_GPU_MEMORY_FRACTION if self.platform == "gpu" else 1
-        return round(self.total_memory_bytes * (self.memory_fraction or default_fraction))
+        fraction = self.memory_fraction or self.assumptions.memory_fraction
+        return round(self.total_memory_bytes * fraction)
 
     def flops_in(self, kind: str) -> float:
         """The peak of matmuls in "f8", "s4", "tf32" or the like."""
         widened = self.other_flops.get(_WIDENED.get(kind, kind), self.matrix_flops)
         return self.other_flops.get(kind, widened)
+
+
+@lru_cache(256)
+def with_assumptions(device: Device, assumptions: Assumptions) -> Device:
+    """Returns the device under another table. Much is cached by device, so equal ones are one."""
+    if assumptions == device.assumptions:
+        return device
+    return replace(device, model_assumptions=assumptions)
 
 
 def checked_device(name: str, table: Mapping[str, Any]) -> Device:

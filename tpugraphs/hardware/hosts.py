@@ -6,6 +6,7 @@ from functools import cache
 from math import ceil
 from typing import NamedTuple
 
+from tpugraphs.assumptions.table import default_assumptions
 from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError
 from tpugraphs.base.text import size
@@ -13,8 +14,6 @@ from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.slices import Slice, slice_named
 
 MEMORY_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-# A predicted peak is often several percent off, and an allocator loses some to fragmentation.
-TIGHT_SHARE = 0.9
 _SLOWEST_NETWORK = 1e7  # Bytes a second. Anything less was meant in another unit.
 _FASTEST_NETWORK = 1e13
 
@@ -69,7 +68,8 @@ def host_settings(
 
 def is_tight(peak_bytes: float, memory_bytes: float) -> bool:
     """Says whether a peak fits with so little room that it may not fit in fact."""
-    return TIGHT_SHARE * memory_bytes < peak_bytes <= memory_bytes
+    tight_share = default_assumptions("gpu").tight_share  # It is the same on every platform.
+    return tight_share * memory_bytes < peak_bytes <= memory_bytes
 
 
 def more_memory_advice(peak_bytes: float, device: Device) -> str:

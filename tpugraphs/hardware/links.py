@@ -10,12 +10,6 @@ from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla.attributes import group_of, pairs_of
 from tpugraphs.xla.program import Op
 
-# Neither twice the links nor twice the hops make twice the difference: a collective's phases cannot
-# keep every link busy, and their start-ups overlap.
-_LINK_POWER, _HOP_POWER = 0.72, 0.55
-_WITHIN_CHIP = 6  # The join between the two devices of a chip, in links.
-_PERMUTE_HOPS = 0.25  # A permute has no phases to agree on, so it starts sooner than a ring.
-
 
 class Traffic(NamedTuple):
     """Seconds at the links' peak, and a count for the latency."""
@@ -53,9 +47,10 @@ def crosses_hosts(op: Op, cluster: Slice) -> bool:
 
 def best_bandwidth(cluster: Slice) -> float:
     """Bytes a second, which no collective on this slice exceeds."""
+    assumed = cluster.device.assumptions
     directions = sum(2 if is_wrapped else 1 for is_wrapped in cluster.wrapped)
-    within_chip = _WITHIN_CHIP if cluster.device.devices_per_chip > 1 else 1
-    return cluster.device.link_bandwidth * max(directions**_LINK_POWER, within_chip)
+    within_chip = assumed.within_chip_links if cluster.device.devices_per_chip > 1 else 1
+    return cluster.device.link_bandwidth * max(directions**assumed.link_power, within_chip)
 
 
 def traffic_of(op: Op, cluster: Slice) -> Traffic:
@@ -71,7 +66,8 @@ def traffic_of(op: Op, cluster: Slice) -> Traffic:
     is_copied = op.opcode == "reduce-scatter" and op.bytes * len(members) > 1.5 * _volume(op)
     passes = 2 if is_copied or op.opcode == "all-reduce" else 1
     seconds = passes * (
-        _between_slices(part, cluster) * (slices - 1) / slices + _latency(cluster) * log2(slices)
+        _between_slices(part, cluster) * (slices - 1) / slices
+        + cluster.device.assumptions.exchange_seconds * log2(slices)
     )
     within = _within_slice(op, own, cluster)
     if not cluster.device.per_host:
@@ -84,14 +80,10 @@ def _between_slices(size: float, cluster: Slice) -> float:
     return size * cluster.device.devices_per_chip / cluster.device.dcn_bandwidth
 
 
-def _latency(cluster: Slice) -> float:
-    """Of one exchange. Slices go through their hosts' memory, and GPUs straight to the adapter."""
-    return 1e-5 if cluster.device.per_host else 1e-4
-
-
 def _within_slice(op: Op, members: np.ndarray, cluster: Slice) -> Traffic:
     if len(members) < 2:
         return Traffic()
+    assumed = cluster.device.assumptions
     link, volume = cluster.device.link_bandwidth, _volume(op)
     places = np.unique(chip_coordinates(cluster)[members], axis=0)
     chips, spans = len(places), _spans(places, cluster)
@@ -99,12 +91,15 @@ def _within_slice(op: Op, members: np.ndarray, cluster: Slice) -> Traffic:
     # The devices of one chip share its links, unless they are in one group and send once for both.
     sharing = cluster.device.devices_per_chip / on_chip
     passes = 2 if op.opcode == "all-reduce" else 1
-    within_chip = passes * volume * (on_chip - 1) / on_chip / link / _WITHIN_CHIP
-    hops = max(0.5, sum(span.hops for span in spans)) ** _HOP_POWER * passes**0.2
+    within_chip = passes * volume * (on_chip - 1) / on_chip / link / assumed.within_chip_links
+    hops = (
+        max(assumed.within_chip_hops, sum(span.hops for span in spans)) ** assumed.hop_power
+        * passes**assumed.second_pass_power
+    )
     if not spans:
         return Traffic(within_chip=within_chip, hops=hops)
     seconds = volume * sharing / link * (chips - 1) / chips
-    if cluster.device.platform != "tpu":  # All are joined through a switch.
+    if not assumed.has_torus:  # All are joined through a switch.
         return Traffic(ring=passes * seconds, hops=passes)
     if op.opcode.endswith("all-to-all"):
         # A quarter of all data crosses the middle of an axis each way. The longest axis decides.
@@ -117,7 +112,7 @@ def _within_slice(op: Op, members: np.ndarray, cluster: Slice) -> Traffic:
     if len(members) == 2 and len(spans) > 1:  # Across a corner, as on a ring through eight chips.
         sources, targets = chip_coordinates(cluster)[_all_pairs(members, cluster)]
         directions = 1 / _busiest_link(sources, targets, cluster)
-    ring = passes * seconds / (directions**_LINK_POWER if directions > 1 else directions)
+    ring = passes * seconds / (directions**assumed.link_power if directions > 1 else directions)
     return Traffic(ring=ring, within_chip=within_chip, hops=hops)
 
 
@@ -161,16 +156,20 @@ def _permutation(op: Op, cluster: Slice) -> Traffic:
     if not len(pairs := pairs[pairs[:, 0] != pairs[:, 1]]):
         return Traffic()
     if np.diff(pairs // cluster.joined).any():
-        return Traffic(between_slices=_between_slices(_volume(op), cluster) + _latency(cluster))
+        return Traffic(
+            between_slices=_between_slices(_volume(op), cluster)
+            + cluster.device.assumptions.exchange_seconds
+        )
     if cluster.slices > 1:  # Each slice has links of its own.
         pairs = np.unique(pairs % (cluster.size // cluster.slices), axis=0)
+    assumed = cluster.device.assumptions
     seconds = _volume(op) / cluster.device.link_bandwidth
-    if cluster.device.platform != "tpu":
-        return Traffic(neighbour=seconds, hops=_PERMUTE_HOPS)
+    if not assumed.has_torus:
+        return Traffic(neighbour=seconds, hops=assumed.permute_hops)
     sources, targets = chip_coordinates(cluster)[pairs.T]
     if not (sharing := _busiest_link(sources, targets, cluster)):
-        return Traffic(within_chip=seconds / _WITHIN_CHIP, hops=_PERMUTE_HOPS)
-    return Traffic(neighbour=seconds * sharing, hops=_PERMUTE_HOPS * sharing)
+        return Traffic(within_chip=seconds / assumed.within_chip_links, hops=assumed.permute_hops)
+    return Traffic(neighbour=seconds * sharing, hops=assumed.permute_hops * sharing)
 
 
 def _busiest_link(sources: np.ndarray, targets: np.ndarray, cluster: Slice) -> int:

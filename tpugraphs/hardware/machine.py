@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from tpugraphs.base.errors import InputError
-from tpugraphs.hardware.devices import DEFAULT_GPU_MEMORY_FRACTION, Device, device_of_kind
+from tpugraphs.hardware.devices import Device, device_of_kind
 from tpugraphs.hardware.hosts import MEMORY_VARIABLE
 from tpugraphs.hardware.slices import Slice, slice_named
 
@@ -85,7 +85,7 @@ def _offering(device: Device, memory_bytes: int) -> Device:
     fraction = 1.0
     if device.platform == "gpu":
         stated = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(MEMORY_VARIABLE)
-        fraction = float(stated or DEFAULT_GPU_MEMORY_FRACTION)
+        fraction = float(stated or device.assumptions.memory_fraction)
     return replace(device, memory_gib=memory_bytes / fraction / 2**30, memory_fraction=fraction)
 
 

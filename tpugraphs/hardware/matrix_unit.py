@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpugraphs.assumptions.table import default_assumptions
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.tiles import SUBLANES, rounded
 from tpugraphs.xla.attributes import backend_setting
@@ -30,14 +31,8 @@ _PRESETS = {
     "dot_f32_f32_f32": ("f32", 1),
     "dot_f64_f64_f64": ("f64", 1),
 }
-# The type in which float32 is multiplied, by precision.
-_FLOAT32 = {
-    "tpu": {"default": "bf16", "high": "tf32", "highest": "f32"},
-    "gpu": {"default": "tf32", "high": "tf32", "highest": "f32"},
-    "cpu": {"default": "f32", "high": "f32", "highest": "f32"},
-}
-# A TPU splits wider numbers into parts of bfloat16. A float64 is at least two float32.
-_TPU_PASSES = {"tf32": 3, "f32": 6, "f64": 24}
+_WIDE_TYPES = ("tf32", "f32", "f64")  # In the order of `wide_matmul_passes`.
+_TILE_LOADING_SHARE = default_assumptions("tpu").tile_loading_share
 _REAL_PRODUCTS = 4  # In one of complex numbers.
 
 
@@ -57,13 +52,13 @@ class Matmul(NamedTuple):
     def padded_flops(self, size: int) -> float:
         """One operand is held in the unit, in whole squares, and the other's rows stream past.
 
-        Loading a square takes as long as streaming a quarter of its rows. Of a convolution, it
+        Loading a square takes as long as streaming a part of its rows. Of a convolution, it
         is the filter that is held, unless all of it would leave most of a square empty.
         """
         holds_filter = self.taps > 1 and (self.k > size or self.n >= size / 2)
         ways = [(self.m, self.n), (self.n, self.m)][: 1 if holds_filter else 2]
         areas = (
-            max(rounded(rows, SUBLANES), size / 4) * rounded(columns, size)
+            max(rounded(rows, SUBLANES), size * _TILE_LOADING_SHARE) * rounded(columns, size)
             for rows, columns in ways
         )
         return 2 * self.batch * rounded(self.k, size) * min(areas) if self.flops else 0
@@ -170,8 +165,8 @@ def has_unknown_algorithm(op: Op) -> bool:
 
 
 def _rate(kind: str, device: Device) -> float:
-    passes = _TPU_PASSES.get(kind, 1) if device.platform == "tpu" else 1
-    return device.flops_in(kind) / passes
+    passes = dict(zip(_WIDE_TYPES, device.assumptions.wide_matmul_passes, strict=True))
+    return device.flops_in(kind) / passes.get(kind, 1)
 
 
 def _settings(op: Op) -> tuple[str, str]:
@@ -194,5 +189,5 @@ def _kind(shape: Shape, device: Device, precision: str) -> str:
     if shape.dtype[0] in "sup":
         return "s4" if bits <= 4 else "s8" if bits <= 8 else "f32"
     if bits == 32:
-        return _FLOAT32[device.platform][precision]
+        return device.assumptions.float32_matmul_types[PRECISIONS.index(precision)]
     return "f4" if bits <= 4 else "f8" if bits <= 8 else "bf16"

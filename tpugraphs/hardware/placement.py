@@ -10,10 +10,13 @@ import numpy as np
 from jax.experimental import mesh_utils
 
 from tpugraphs.base.errors import InputError
+from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla.attributes import group_of, pairs_of
 from tpugraphs.xla.kernels import COLLECTIVES, Kernel
 from tpugraphs.xla.program import Op
+
+_PLACED_DEVICES: dict[tuple[str, tuple[str, ...], int], Device] = {}
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,16 @@ class _StandIn:
     platform: str = "tpu"
 
 
-@lru_cache(32)
 def chip_coordinates(cluster: Slice) -> np.ndarray:
-    """`[devices, axes]`, by a device's number in the program."""
+    """Returns `[devices, axes]`, by a device's number in the program."""
+    # Placing a large mesh is slow, and depends on no assumption, so one result serves all tables.
+    device = cluster.device
+    key = device.name, device.kinds, device.devices_per_chip
+    return _coordinates(replace(cluster, device=_PLACED_DEVICES.setdefault(key, device)))
+
+
+@lru_cache(32)
+def _coordinates(cluster: Slice) -> np.ndarray:
     if cluster.slices > 1:
         mesh = (cluster.mesh[0] // cluster.slices, *cluster.mesh[1:]) if cluster.mesh else ()
         return np.tile(chip_coordinates(replace(cluster, mesh=mesh, slices=1)), (cluster.slices, 1))

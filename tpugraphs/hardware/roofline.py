@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpugraphs.assumptions.coefficients import Coefficients
+from tpugraphs.assumptions.entries import table_for
 from tpugraphs.hardware.devices import Device
 
 # The units of a device, and the kinds of work that each does.
@@ -25,19 +27,6 @@ TERMS = tuple(term for terms in UNITS.values() for term in terms)
 # `overlap` is the power of the soft maximum. `dispatch` is a program's own start, in microseconds.
 NAMES = (*TERMS, "overlap", "dispatch")
 
-# Before any measurement: how many times its time at peak each kind of work takes.
-_EXPECTED = {
-    **dict.fromkeys(NAMES, 1.25),
-    **{"matmul": 1.1, "custom": 1.5, "transcendental": 4, "half": 10, "reduction": 2},
-    **{"relayout": 6, "sort": 8, "index": 1, "reread": 1, "on_chip": 0.15, "partial_tiles": 8},
-    **{"ring": 1, "neighbour": 1, "hops": 10, "launch": 0.5, "overlap": 4, "dispatch": 1},
-    **{"half_matmul": 1.5, "between_matmuls": 1, "grid_step": 0.35, "fetch": 1},
-}
-_BY_PLATFORM: dict[str, dict[str, float]] = {
-    "tpu": {},
-    "gpu": {"matmul": 1.4, "convolution": 2, "launch": 2.5, "dispatch": 20, "relayout": 2},
-    "cpu": {"convolution": 2, "sort": 100, "relayout": 16, "overlap": 1.5, "dispatch": 15},
-}
 
 _OF_UNIT = np.array([[term in terms for terms in UNITS.values()] for term in TERMS], float)
 
@@ -53,7 +42,7 @@ class Roofline(NamedTuple):
     @classmethod
     def expected(cls, platform: str) -> "Roofline":
         """The analytic bound alone, fitted to nothing."""
-        return cls.of({**_EXPECTED, **_BY_PLATFORM[platform]})
+        return cls.of(vars(table_for(Coefficients, platform)))
 
     @classmethod
     def of(cls, coefficients: Mapping[str, float]) -> "Roofline":

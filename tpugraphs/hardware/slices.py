@@ -7,9 +7,16 @@ from itertools import combinations_with_replacement
 from math import prod
 from pathlib import Path
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.base.errors import InputError
 from tpugraphs.hardware.device_files import read_device
-from tpugraphs.hardware.devices import Device, device_of_kind, known_devices, listed_device
+from tpugraphs.hardware.devices import (
+    Device,
+    device_of_kind,
+    known_devices,
+    listed_device,
+    with_assumptions,
+)
 
 MOST_DEVICES = 18_432  # Those of a whole TPU7x pod, the largest slice.
 _CUBE = 4  # Chips along each side.
@@ -61,6 +68,10 @@ class Slice:
         if not self.device.per_host:
             return per_slice
         return max(cards for cards in range(1, self.device.per_host + 1) if per_slice % cards == 0)
+
+    def assuming(self, assumptions: Assumptions) -> "Slice":
+        """Returns the same devices, for which passes and costs ask this table."""
+        return replace(self, device=with_assumptions(self.device, assumptions))
 
     def times(self, slices: int) -> "Slice":
         if type(slices) is not int or slices < 1:

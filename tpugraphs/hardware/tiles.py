@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tpugraphs.assumptions.table import default_assumptions
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.hardware.devices import Device
 from tpugraphs.xla.shapes import Shape
 
-LANES, SUBLANES = 128, 8  # A tile's width along the most minor axis, and its full height.
+# A tile's sizes are the same for every TPU and every model, and ranking needs them too.
+_TPU = default_assumptions("tpu")
+LANES = _TPU.lanes
+SUBLANES = _TPU.sublanes
 
 
 def tile_rows(rows: ArrayLike, bits: ArrayLike, generation: int = 3) -> AnyArray:
@@ -35,7 +39,7 @@ def matrix_padding(minor: Any, second: Any, height: ArrayLike) -> AnyArray:
 
 
 def stored_elements(shape: Shape, device: Device) -> float:
-    return _tiled_elements(shape) if device.platform == "tpu" else shape.elements
+    return _tiled_elements(shape) if device.assumptions.pads_to_tiles else shape.elements
 
 
 def stored_bytes(shape: Shape, device: Device) -> float:
@@ -60,7 +64,8 @@ def _tiled_elements(shape: Shape) -> float:
         tiled = zip(lengths, reversed(shape.tile), strict=False)
         return shape.elements * prod(rounded(length, tile) / length for length, tile in tiled)
     if len(shape.dims) == 1:
-        return rounded(shape.elements, LANES if shape.elements < 512 else LANES * SUBLANES)
+        is_short = shape.elements < _TPU.longest_untiled_vector
+        return rounded(shape.elements, LANES if is_short else LANES * SUBLANES)
     return shape.elements * _growth(shape, minor_axes(shape))
 
 

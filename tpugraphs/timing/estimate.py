@@ -72,6 +72,7 @@ def estimate(
     cluster = named_or_local(device, slices)
     cluster = host_settings(memory_fraction, network, [cluster]).applied_to(cluster)
     model = as_time_model(model)
+    cluster = cluster.assuming(device_model(model, cluster.device).assumptions)
     units = units_of(fn, work, budget_of(tokens, prices, [cluster]))
 
     def of(program: Any) -> Estimate:
@@ -125,6 +126,7 @@ def _size(found: Estimate) -> tuple[float, float]:
 
 @without_garbage_collection()
 def estimate_plan(plan: Plan, model: DeviceModel, units: Units = NO_UNITS) -> Estimate:
+    plan = plan._replace(cluster=plan.cluster.assuming(model.assumptions))
     workload = workload_of(plan.schedule, WorkCache(plan.cluster))
     found = model.predict(workload)
     kernels = kernel_rows(workload, model.roofline, found)

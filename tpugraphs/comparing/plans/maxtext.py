@@ -8,8 +8,8 @@ from itertools import product
 from math import gcd, inf, nextafter
 from typing import Any
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.hardware.slices import Slice
-from tpugraphs.programs.transformer import experts
 from tpugraphs.programs.transformer.attention import splash_blocks
 from tpugraphs.programs.transformer.dimensions import layer_kinds
 from tpugraphs.programs.transformer.setup import QUANTISED_TYPES, Setup
@@ -326,12 +326,12 @@ def _experts(setup: Setup, cluster: Slice) -> Settings:
     By default MaxText uses a TPU's grouped matmul, with room for the most uneven routing.
     """
     if _has_batched_experts(setup, cluster):
-        return {"sparse_matmul": "false", "capacity_factor": experts.CAPACITY}
+        return {"sparse_matmul": "false", "capacity_factor": LANGUAGE_MODEL.expert_capacity}
     if _is_gpu(cluster):
         return {"megablox": "false"}
     settings = _expert_tiles(setup) if setup.matmuls in QUANTISED_TYPES else {}
     if setup.job == "train" and setup.among("expert"):
-        settings["ragged_buffer_factor"] = experts.CAPACITY
+        settings["ragged_buffer_factor"] = LANGUAGE_MODEL.expert_capacity
     return settings
 
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from jax.sharding import AbstractMesh, Mesh
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.comparing.jobs import Study
 from tpugraphs.comparing.plans.sketch import Sketch, training_sketch
 from tpugraphs.comparing.standing import BOUNDED, Candidate
@@ -19,7 +20,6 @@ from tpugraphs.hardware.slices import Slice
 from tpugraphs.programs.transformer.arguments import serving_bytes
 from tpugraphs.programs.transformer.builder import LanguageModel
 from tpugraphs.programs.transformer.setup import Setup
-from tpugraphs.programs.transformer.usual_mesh import USABLE_MEMORY
 
 _FIRST_WAVE_SIZE = 4
 _LATER_WAVE_SIZE = 2
@@ -152,7 +152,8 @@ def _serving_plans(setups: dict[int, Setup], memory_bytes: int) -> list[int]:
     from one sequence up. If no plan fits, the smallest is picked.
     """
     sizes = {number: serving_bytes(setup) for number, setup in setups.items()}
-    fitting = [number for number in setups if sizes[number] <= USABLE_MEMORY * memory_bytes]
+    usable_bytes = LANGUAGE_MODEL.usable_serving_memory * memory_bytes
+    fitting = [number for number in setups if sizes[number] <= usable_bytes]
     if not fitting:
         return [min(sizes, key=lambda number: sizes[number])]
 

@@ -6,13 +6,13 @@ from itertools import product
 from math import lcm
 from typing import Any
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.base.errors import InputError
 from tpugraphs.comparing.choices import MESH, Choice, meshes_of
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.programs.transformer.builder import LanguageModel
 from tpugraphs.programs.transformer.dimensions import Dimensions
 from tpugraphs.programs.transformer.setup import Setup
-from tpugraphs.programs.transformer.usual_mesh import USUAL_TENSOR_WAYS
 
 # For training, these options are searched beside the mesh.
 _TRAINING_OPTIONS: dict[str, list[Any]] = {
@@ -81,7 +81,7 @@ def _meshes(model: Dimensions, cluster: Slice) -> Iterator[dict[str, int]]:
     free_axes = ["replica", "data", "expert", "context"]
     if not model.experts:
         free_axes.remove("expert")
-    for tensor_ways in range(1, min(USUAL_TENSOR_WAYS, cluster.joined) + 1):
+    for tensor_ways in range(1, min(LANGUAGE_MODEL.usual_tensor_ways, cluster.joined) + 1):
         if cluster.size % tensor_ways:
             continue
         meshes = meshes_of(dict.fromkeys(free_axes) | {"model": tensor_ways}, cluster.size)

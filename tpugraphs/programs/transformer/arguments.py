@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.sharding import NamedSharding, PartitionSpec as P
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.programs.transformer.dimensions import (
     Weight,
     layer_kinds,
@@ -16,8 +17,6 @@ from tpugraphs.programs.transformer.dimensions import (
 )
 from tpugraphs.programs.transformer.matmuls import GroupQuantised
 from tpugraphs.programs.transformer.setup import QUANTISED_TYPES, TYPES, Setup
-
-_WEIGHTS_PER_SCALE = 128  # AWQ and GPTQ checkpoints nearly all have this group size.
 
 
 def abstract_weights(setup: Setup) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def _weight(setup: Setup, weight: Weight, stacked: tuple[int, ...], may_be_quant
 
     # Groups lie along the model's width, which tensor parallelism never splits.
     axis = len(stacked) + weight.axes.index("embed")
-    group_size = gcd(_WEIGHTS_PER_SCALE, values.sharding.shard_shape(shape)[axis])
+    group_size = gcd(LANGUAGE_MODEL.weights_per_scale, values.sharding.shard_shape(shape)[axis])
     scales_shape = (*shape[:axis], shape[axis] // group_size, *shape[axis + 1 :])
     return GroupQuantised(values, _array(setup, scales_shape, jnp.bfloat16, stacked_spec))
 

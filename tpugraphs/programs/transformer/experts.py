@@ -13,12 +13,11 @@ from jax.experimental.pallas.ops.tpu import megablox
 from jax.sharding import PartitionSpec as P
 from scipy.special import bdtr
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
+from tpugraphs.hardware.tiles import LANES
 from tpugraphs.programs.transformer.matmuls import Weights, is_narrow, product
 from tpugraphs.programs.transformer.setup import Setup
 from tpugraphs.xla.internals.absent import is_for_absent_device, traced_platform
-
-CAPACITY = 1.25  # An expert's room for tokens, over an even share. Further tokens skip it.
-_FEWEST_ROWS, _WIDEST = 512, 2048  # Of a grouped matmul's tile.
 
 
 def mlp(multiply: Callable[[Array, Array], Array], weights: Weights, x: Array) -> Array:
@@ -88,7 +87,7 @@ def _through_experts(setup: Setup, weights: Weights, rows: Array, chosen: Array)
         return _through_reached(setup, weights, rows, chosen)
     # On a GPU, XLA's grouped matmul would multiply every row by every expert.
     if setup.among("expert") or traced_platform() == "gpu":
-        room = ceil(CAPACITY * chosen.size / setup.model.experts)
+        room = ceil(LANGUAGE_MODEL.expert_capacity * chosen.size / setup.model.experts)
         return _batched(setup.matmuls, weights, rows, chosen, room, setup.among("expert"))
     return _grouped(setup.matmuls, weights, rows, chosen)
 
@@ -100,7 +99,7 @@ def _grouped(matmuls: str, weights: Weights, rows: Array, chosen: Array) -> Arra
 
     def multiply(x: Array, matrices: Array) -> Array:
         is_quantised = is_narrow(matmuls) or getattr(matrices, "dtype", None) != x.dtype
-        if is_quantised or traced_platform() != "tpu" or len(x) % _FEWEST_ROWS:
+        if is_quantised or traced_platform() != "tpu" or len(x) % LANGUAGE_MODEL.grouped_tile_rows:
             return product("ti,eio->to", x, matrices, matmuls, sizes)
         return megablox.gmm(x, matrices, sizes, x.dtype, partial(_tile, len(sizes)))
 
@@ -111,9 +110,15 @@ def _grouped(matmuls: str, weights: Weights, rows: Array, chosen: Array) -> Arra
 
 def _tile(groups: int, rows: int, *widths: int) -> tuple[int, ...]:
     """Tall tiles read the weights less often, but waste more where two groups meet."""
-    is_tall = rows % (2 * _FEWEST_ROWS) == 0 and rows >= 16 * _FEWEST_ROWS * groups
-    even = (min(size, ceil(size / ceil(size / _WIDEST) / 128) * 128) for size in widths)
-    return _FEWEST_ROWS * (2 if is_tall else 1), *even
+    is_tall = (
+        rows % (2 * LANGUAGE_MODEL.grouped_tile_rows) == 0
+        and rows >= LANGUAGE_MODEL.tall_group_tiles * LANGUAGE_MODEL.grouped_tile_rows * groups
+    )
+    even = (
+        min(size, ceil(size / ceil(size / LANGUAGE_MODEL.widest_grouped_tile) / LANES) * LANES)
+        for size in widths
+    )
+    return LANGUAGE_MODEL.grouped_tile_rows * (2 if is_tall else 1), *even
 
 
 @jax.custom_vjp
@@ -190,7 +195,9 @@ def _through_reached(setup: Setup, weights: Weights, rows: Array, chosen: Array)
         reached = experts_reached(len(rows), chosen.shape[1], setup.model.experts, devices)
         first = chosen.min()
         take = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=reached)
-        room = min(len(rows), ceil(CAPACITY * chosen.size / devices / reached))
+        room = min(
+            len(rows), ceil(LANGUAGE_MODEL.expert_capacity * chosen.size / devices / reached)
+        )
         return _batched(setup.matmuls, jax.tree.map(take, weights), rows, chosen - first, room)
 
     if chosen.size < held:

@@ -2,9 +2,8 @@
 
 from math import ceil
 
-_WIDEST_BLOCKS = (2048, 1024, 512)
-_LANES = 128  # Every block is a multiple of this.
-_MOST_FUSED_BLOCKS = 8  # The fused backward kernel writes the queries' gradient once for each.
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
+from tpugraphs.hardware.tiles import LANES
 
 
 def block_size(length: int, window: int = 0) -> int:
@@ -16,10 +15,12 @@ def block_size(length: int, window: int = 0) -> int:
     >>> block_size(4096), block_size(8192), block_size(8192, window=512), block_size(4224)
     (1024, 2048, 512, 896)
     """
-    limit = min(max(length // 4, 1024), max(window or length, 512))
-    widest = next(size for size in _WIDEST_BLOCKS if size <= limit)
+    *_, usual, narrowest = LANGUAGE_MODEL.splash_blocks
+    by_length = max(length // LANGUAGE_MODEL.fewest_splash_blocks, usual)
+    limit = min(by_length, max(window or length, narrowest))
+    widest = next(size for size in LANGUAGE_MODEL.splash_blocks if size <= limit)
     blocks = ceil(length / widest)
-    return ceil(length / blocks / _LANES) * _LANES
+    return ceil(length / blocks / LANES) * LANES
 
 
 def padded_length(length: int, window: int = 0) -> int:
@@ -35,4 +36,8 @@ def padded_length(length: int, window: int = 0) -> int:
 def fused_backward_block(length: int, block: int) -> int:
     """Returns how many keys the fused backward kernel takes at once, of a padded length."""
     sizes = range(block, length + 1, block)
-    return next(n for n in sizes if length % n == 0 and length <= _MOST_FUSED_BLOCKS * n)
+    return next(
+        n
+        for n in sizes
+        if length % n == 0 and length <= LANGUAGE_MODEL.most_fused_backward_blocks * n
+    )

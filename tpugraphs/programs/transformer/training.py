@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.programs.transformer.attention import attend
 from tpugraphs.programs.transformer.dimensions import LayerKind, layer_kinds
 from tpugraphs.programs.transformer.layers import embedded, layer, whole
@@ -18,7 +19,6 @@ from tpugraphs.programs.transformer.projections import normalised, projected
 from tpugraphs.programs.transformer.setup import Setup
 
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-4))
-_MOST_LOGITS = 1 << 28  # On one device at once.
 
 
 def train_step(setup: Setup, weights: Any, moments: Any, tokens: Array, targets: Array) -> Any:
@@ -74,7 +74,7 @@ def _tile_loss(x: Array, head: Array, targets: Array) -> Array:
 
 def loss_tiles(tokens: int, vocab: int) -> int:
     tiles = 1
-    while tokens % (2 * tiles) == 0 and tokens * vocab > tiles * _MOST_LOGITS:
+    while tokens % (2 * tiles) == 0 and tokens * vocab > tiles * LANGUAGE_MODEL.most_logits:
         tiles *= 2
     return tiles
 

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.base.errors import InputError
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.programs.transformer.arguments import serving_bytes
 from tpugraphs.programs.transformer.builder import LanguageModel
 
 Axes = dict[str, int]
-
-USUAL_TENSOR_WAYS = 16  # Beyond this, a layer's two all-reduces outweigh what its matmuls gain.
-USABLE_MEMORY = 0.9  # The rest is left for activations.
 
 
 def usual_mesh(model: LanguageModel, options: Mapping[str, Any], cluster: Slice) -> Axes:
@@ -23,7 +21,7 @@ def usual_mesh(model: LanguageModel, options: Mapping[str, Any], cluster: Slice)
     """
     if (model.defaults | dict(options))["job"] not in ("prefill", "decode"):
         return {"replica": cluster.slices, "data": cluster.size // cluster.slices}
-    room = USABLE_MEMORY * cluster.device.memory_bytes
+    room = LANGUAGE_MODEL.usable_serving_memory * cluster.device.memory_bytes
     too_large = []
     errors = []
     for axes in _serving_meshes(cluster):
@@ -43,7 +41,7 @@ def usual_mesh(model: LanguageModel, options: Mapping[str, Any], cluster: Slice)
 def _serving_meshes(cluster: Slice) -> Iterator[Axes]:
     """Yields every way to divide the devices, the most usual first."""
     per_slice = cluster.size // cluster.slices
-    usual_ways = min(USUAL_TENSOR_WAYS, cluster.joined)
+    usual_ways = min(LANGUAGE_MODEL.usual_tensor_ways, cluster.joined)
     divisors = [ways for ways in range(1, per_slice + 1) if per_slice % ways == 0]
     usual = [ways for ways in reversed(divisors) if ways <= usual_ways]
     wider = [ways for ways in divisors if ways > usual_ways]

@@ -27,7 +27,7 @@ class WorkCache:
     def __call__(self, kernel: Kernel) -> Work:
         if (key := _signature(kernel)) not in self._works:
             try:
-                self._works[key] = _counted(kernel, self.cluster)
+                self._works[key] = count_work(kernel, self.cluster)
             except (IndexError, ValueError, OverflowError) as error:
                 raise InputError(
                     f"the HLO is damaged: the attributes of {kernel.op.name[:80]!r} do not suit "
@@ -87,7 +87,8 @@ def _needed(kernel: Kernel) -> dict[Op, float]:
     return needed
 
 
-def _counted(kernel: Kernel, cluster: Slice) -> Work:
+def count_work(kernel: Kernel, cluster: Slice) -> Work:
+    """Returns what one run of the kernel does."""
     work = Work(kernel, cluster, _needed(kernel))
     for op in kernel.body:
         if op.opcode not in FREE and op.opcode not in ("send-done", "recv-done"):
@@ -97,11 +98,11 @@ def _counted(kernel: Kernel, cluster: Slice) -> Work:
             for op, share in ops:
                 for shape in op.shapes:
                     _add_bytes(term, shape, share, work)
-    if cluster.device.platform == "tpu":
+    if work.assumed.rereads_broadcasts:
         _add_rereading(work)
     is_scalar = all(shape.elements <= 1 for op in kernel.outputs for shape in op.shapes)
-    is_light = kernel.is_async or (is_scalar and work.bytes < 64)
-    work.terms["launch"] += MICROSECOND * (0.1 if is_light else 1)
+    is_light = kernel.is_async or (is_scalar and work.bytes < work.assumed.light_kernel_bytes)
+    work.terms["launch"] += MICROSECOND * (work.assumed.light_launch_share if is_light else 1)
     if _is_on_one_core(kernel):
         for term in (*UNITS["matrix"], *UNITS["vector"]):
             work.terms[term] *= cluster.device.cores
@@ -151,7 +152,7 @@ def _add_bytes(term: str, shape: Shape, share: float, work: Work) -> None:
     work.bytes += shape.bytes * share
     work.padded_bytes += size
     only_copies = work.kernel.is_async or work.kernel.op.opcode == "copy"
-    if shape.dtype == "f16" and device.platform == "tpu" and not only_copies:
+    if shape.dtype == "f16" and work.assumed.emulates_float16 and not only_copies:
         work.add_vector("half", size / 2)
     if shape.space == HOST_SPACE:
         work.terms["host"] += size / device.host_bandwidth

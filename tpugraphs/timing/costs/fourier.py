@@ -8,15 +8,7 @@ from tpugraphs.timing.costs.registry import register
 from tpugraphs.timing.costs.work import Work
 from tpugraphs.xla.program import Op
 
-_FLOPS_PER_POINT_AND_LEVEL = 5  # Of the radix-2 Cooley-Tukey algorithm.
 _FLOPS_PER_COMPLEX_PRODUCT = 8
-_GPU_POINTS_PER_PASS = 4096  # So many fit in a core's shared memory.
-_LARGEST_GPU_RADIX = 127  # cuFFT takes a length with a larger prime factor by Bluestein's method.
-# That is three transforms of at least twice the length, with products between them.
-_BLUESTEIN_SLOWDOWN = 6
-# A TPU's stage is a complex matmul, made of real ones, a product with twiddle factors and a
-# transposition. Each of the three is a pass through memory.
-_TPU_PASSES_PER_STAGE = 3
 
 
 @register("fft")
@@ -40,9 +32,13 @@ def _fourier_transform(op: Op, work: Work) -> None:
 def _add_cufft(lengths: list[int], points: float, size: float, work: Work) -> None:
     passes = 0.0
     for length in lengths:
-        slowdown = 1 if _has_small_factors(length) else _BLUESTEIN_SLOWDOWN
-        passes += slowdown * _stages(length, _GPU_POINTS_PER_PASS)
-        flops = slowdown * _FLOPS_PER_POINT_AND_LEVEL * points * log2(length)
+        slowdown = (
+            1
+            if _has_small_factors(length, work.assumed.largest_fft_radix)
+            else work.assumed.bluestein_slowdown
+        )
+        passes += slowdown * _stages(length, work.assumed.fft_points_per_pass)
+        flops = slowdown * work.assumed.fft_flops * points * log2(length)
         work.add_vector("elementwise", flops)
     # The kernel's operand and result already count as one pass.
     work.add_passes(max(0, passes - 1), size)
@@ -55,7 +51,7 @@ def _add_matrix_stages(lengths: list[int], points: float, size: float, work: Wor
     flops = stages * points * _FLOPS_PER_COMPLEX_PRODUCT * device.matrix_size
     # The stages are kernels of their own, so their matmuls hide none of their other passes.
     multiplying = flops / float32_rate(device)
-    passes = stages * _TPU_PASSES_PER_STAGE + multiplying * device.memory_bandwidth / (
+    passes = stages * work.assumed.fft_passes_per_stage + multiplying * device.memory_bandwidth / (
         2 * size or 1
     )
     work.add_passes(max(0, passes - 1), size)
@@ -65,8 +61,8 @@ def _stages(length: int, radix: int) -> int:
     return ceil(round(log(length, radix), 9))
 
 
-def _has_small_factors(length: int) -> bool:
-    for factor in range(2, _LARGEST_GPU_RADIX + 1):
+def _has_small_factors(length: int, largest: int) -> bool:
+    for factor in range(2, largest + 1):
         while length % factor == 0:
             length //= factor
     return length == 1

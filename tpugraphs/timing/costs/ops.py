@@ -19,9 +19,6 @@ from tpugraphs.xla.program import Op
 
 _UNCHECKED_MATMULS = {"tpu": ("ragged-dot", "scaled-dot"), "gpu": ("convolution", "scaled-dot")}
 _NARROW = {"int8": "s8", "int4": "s4", "float8": "f8"}
-_EXPONENTIAL_OPS = 2  # The vector operations that go with each.
-_FETCH_SECONDS = 5e-7  # From asking main memory for a block to its first byte.
-_BACKWARD_ATTENTION = 1.15  # A guess: it adds up the queries' gradient with atomics.
 
 
 @register(*opcodes.ELEMENTWISE)
@@ -40,14 +37,14 @@ def _matmul(op: Op, work: Work) -> None:
 
 def _is_mostly_zeros(matmul: Op, work: Work) -> bool:
     """An expanded ragged dot draws less power than the random matrices that were timed."""
-    return work.device.platform == "gpu" and b"ragged_dot" in matmul.proto.metadata.op_name
+    return work.assumed.expands_ragged_dots and b"ragged_dot" in matmul.proto.metadata.op_name
 
 
 @register(*COLLECTIVES)
 def _collective(op: Op, work: Work) -> None:
     kernel, share = work.kernel, 1.0
     # A fusion starts or ends a ring, and the matmuls between carry its other steps unseen.
-    if steps := opcodes.ring_steps(kernel.op):
+    if steps := opcodes.ring_steps(kernel.op, work.assumed):
         share = steps / max(1, group_size(op, work.cluster) - 1)
     elif work.has_matmul:
         share = 0
@@ -80,14 +77,15 @@ def _window(op: Op, work: Work) -> None:
     window: float = prod(dimension.size for dimension in op.proto.window.dimensions)
     outputs = work.elements(op.operands[1] if op.opcode == "select-and-scatter" else op)
     is_cumulative = window > LANES and op.shape.dims == op.operands[0].shape.dims
-    if is_cumulative and work.device.platform == "tpu":  # The compiler makes a tree of it.
-        window = 4 * log2(window)
+    if is_cumulative and work.assumed.cumulative_tree_ops:
+        window = work.assumed.cumulative_tree_ops * log2(window)
     work.add_vector("reduction", outputs * work.needed[op] * window * opcodes.combiner_steps(op))
 
 
 @register("batch-norm-training", "batch-norm-grad")
 def _batch_norm(op: Op, work: Work) -> None:
-    steps = 12 if op.opcode == "batch-norm-grad" else 8  # With the sums over the batch.
+    forward, backward = work.assumed.batch_norm_ops
+    steps = backward if op.opcode == "batch-norm-grad" else forward
     work.add_vector("elementwise", work.elements(op.operands[0]) * steps)
 
 
@@ -103,7 +101,7 @@ def _rearrangement(op: Op, work: Work) -> None:
     if op.operands and not work.has_matmul and opcodes.moves_lanes(op):
         work.add_vector("relayout", elements)
     elif op.opcode not in ("broadcast", "reshape", "transpose", "copy"):
-        work.add_vector("elementwise", elements / 2)
+        work.add_vector("elementwise", elements * work.assumed.moving_ops)
 
 
 @register("while")
@@ -144,7 +142,7 @@ def _custom_call(op: Op, work: Work) -> None:
 def _add_derived(derived: dict[str, Any], work: Work) -> None:
     """Of a Pallas kernel, as `compiler/pallas.py` found it."""
     device = work.device
-    alone = 1 if derived["is_parallel"] or device.platform == "gpu" else device.cores
+    alone = 1 if derived["is_parallel"] or work.assumed.shares_grids_among_cores else device.cores
     for dtype, m, k, n, count in derived["matmuls"]:
         matmul, rate = (
             Matmul(count, m, k, n),
@@ -154,14 +152,18 @@ def _add_derived(derived: dict[str, Any], work: Work) -> None:
         work.padded_flops += (padded := matmul.padded_flops(device.matrix_size))
         work.terms["matmul"] += alone * padded / rate
     if derived["matmuls"]:
-        operations = derived["vector"] + _EXPONENTIAL_OPS * derived["transcendental"]
+        operations = (
+            derived["vector"] + work.assumed.ops_with_exponential * derived["transcendental"]
+        )
         work.add_vector("between_matmuls", alone * operations)
     else:
         work.add_vector("elementwise", alone * derived["vector"])
         work.add_vector("transcendental", alone * derived["transcendental"])
     work.terms["grid_step"] += MICROSECOND * derived["steps"] * alone / device.cores
     # A block is fetched only one step ahead, so a short step waits for it.
-    work.terms["fetch"] += _FETCH_SECONDS * derived.get("fetches", 0) * alone / device.cores
+    work.terms["fetch"] += (
+        work.assumed.fetch_seconds * derived.get("fetches", 0) * alone / device.cores
+    )
     work.derived_bytes = derived["read"], derived["written"]
     if derived["has_unknown_count"]:
         work.unknown = "the kernel has a loop or a grid of no known count, which counts once"
@@ -202,12 +204,12 @@ def _cudnn_attention(op: Op, work: Work) -> None:
     if (attention := attention_of(op)) is None:
         return work.count_only_bytes(text(op.proto.custom_call_target))
     work.product = attention
-    work.terms["launch"] += 3 * MICROSECOND  # It is several kernels.
+    work.terms["launch"] += work.assumed.attention_launches * MICROSECOND
     for cached in op.operands[1:3]:
         work.needed[cached] *= attention.read_share
     work.add_vector("transcendental", attention.scores)
     rate = work.device.flops_in("f8" if op.shape.bits == 8 else "bf16")
-    slower = _BACKWARD_ATTENTION if attention.is_backward else 1
+    slower = work.assumed.backward_attention_slowdown if attention.is_backward else 1
     return work.add_flops("custom", attention.flops, rate / slower)
 
 

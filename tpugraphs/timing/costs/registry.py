@@ -38,7 +38,7 @@ def add_cost(op: Op, work: Work) -> None:
     else:
         work.count_only_bytes(op.opcode)
     is_double = op.shape.dtype in ("f64", "c128") and op.shape.elements > 1
-    if is_double and work.device.platform == "tpu" and op.opcode not in opcodes.MOVES:
+    if is_double and work.assumed.emulates_float64 and op.opcode not in opcodes.MOVES:
         work.unknown = "a TPU emulates float64, at a cost that is not known"
 
 

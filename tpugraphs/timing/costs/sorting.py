@@ -10,15 +10,6 @@ from tpugraphs.xla.program import Op
 from tpugraphs.xla.shapes import Shape
 
 _INDEX_BYTES = 4
-_GPU_TILE_ELEMENTS = 2048  # XLA's bitonic sort keeps so many of a row in a core's shared memory.
-_TPU_TILE_SHARE = 0.25  # Of the chip's own memory.
-_RADIX_BITS = 8  # CUB's sort takes so many bits of the key in each pass.
-_RADIX_SLOWDOWN = 1.2  # Its scattered writes reach less of the bandwidth than a plain copy does.
-_WIDEST_RADIX_KEY_BITS = 32  # Where values go along with the keys.
-_FEWEST_RADIX_ELEMENTS = 2048  # In a row. Below this, XLA's SortRewriter never takes CUB's sort.
-# XLA's TopkSpecializer has a kernel of its own for at most so many, out of at least so many.
-_MOST_SELECTED = 16
-_FEWEST_CANDIDATES = 1024
 
 
 class _Rows(NamedTuple):
@@ -74,7 +65,7 @@ def _top_k(op: Op, work: Work) -> None:
         _partial_reduction(op, work)
     elif work.device.platform == "tpu":
         _add_bitonic_selection(rows, count, work)
-    elif count <= _MOST_SELECTED and rows.length >= _FEWEST_CANDIDATES:
+    elif count <= work.assumed.most_selected and rows.length >= work.assumed.fewest_candidates:
         # One core takes each row, and each of its threads inserts into a sorted list of its own.
         work.add_vector("sort", rows.elements * count * _idleness(rows, work))
         work.mark_unchecked()
@@ -85,7 +76,10 @@ def _top_k(op: Op, work: Work) -> None:
 @register(custom_call=r"(ApproxTopK|PartialReduce) ")
 def _partial_reduction(op: Op, work: Work) -> None:
     """One pass keeps the largest of each bin."""
-    work.add_vector("sort", op.operands[0].shape.elements * 4 * log2(2 + op.shape.dims[-1]))
+    work.add_vector(
+        "sort",
+        op.operands[0].shape.elements * work.assumed.selection_ops * log2(2 + op.shape.dims[-1]),
+    )
     work.mark_unchecked()
 
 
@@ -112,8 +106,10 @@ def _is_iota(op: Op) -> bool:
 
 def _add_sort(rows: _Rows, work: Work, *, may_use_radix: bool) -> None:
     """On a GPU, XLA's SortRewriter takes CUB's radix sort where that is the faster."""
-    has_kernel = rows.arrays == 1 or (rows.arrays == 2 and rows.key_bits <= _WIDEST_RADIX_KEY_BITS)
-    is_candidate = may_use_radix and has_kernel and rows.length >= _FEWEST_RADIX_ELEMENTS
+    has_kernel = rows.arrays == 1 or (
+        rows.arrays == 2 and rows.key_bits <= work.assumed.widest_radix_key
+    )
+    is_candidate = may_use_radix and has_kernel and rows.length >= work.assumed.shortest_radix_row
     if work.device.platform == "gpu" and is_candidate:
         by_radix, by_network = (Work(work.kernel, work.cluster, work.needed) for _ in range(2))
         _add_radix_sort(rows, by_radix)
@@ -129,18 +125,20 @@ def _add_bitonic_sort(rows: _Rows, work: Work) -> None:
     device = work.device
     levels = log2(max(2, rows.length))
     work.add_vector("sort", rows.elements * _steps(levels) * rows.arrays)
-    tile: float = _GPU_TILE_ELEMENTS
+    tile: float = work.assumed.bitonic_tile
     if device.platform == "tpu":
-        tile = max(tile, device.on_chip_mib * 2**20 * _TPU_TILE_SHARE / rows.entry_bytes)
+        tile = max(
+            tile, device.on_chip_mib * 2**20 * work.assumed.on_chip_array_share / rows.entry_bytes
+        )
     levels_beyond_tile = max(0, levels - log2(tile))
     work.add_passes(_steps(levels_beyond_tile) + levels_beyond_tile, rows.bytes)
 
 
 def _add_radix_sort(rows: _Rows, work: Work) -> None:
     """The kernel's operands and results already count as one of its passes."""
-    passes = ceil(rows.key_bits / _RADIX_BITS)
+    passes = ceil(rows.key_bits / work.assumed.radix_bits)
     # Several rows are sorted by one core each, and a single row by all cores together.
-    slowdown = _RADIX_SLOWDOWN * (_idleness(rows, work) if rows.number > 1 else 1)
+    slowdown = work.assumed.radix_slowdown * (_idleness(rows, work) if rows.number > 1 else 1)
     work.add_passes(passes * slowdown - 1, rows.bytes)
     # The keys are read once more at the start, to count their digits.
     work.terms["read"] += rows.elements * rows.key_bits / 8 / work.device.memory_bandwidth

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.attention import Attention
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.links import crosses_hosts
@@ -18,7 +19,6 @@ from tpugraphs.xla.program import Op
 
 UNKNOWN_COUNT = "the loop has no known count, so it counts once"
 MICROSECOND = 1e-6
-_BLOCK = 1600  # The side of the blocks in which a matmul goes through operands too large to hold.
 
 
 @dataclass(eq=False)
@@ -52,6 +52,10 @@ class Work:
     @property
     def device(self) -> Device:
         return self.cluster.device
+
+    @property
+    def assumed(self) -> Assumptions:
+        return self.cluster.device.assumptions
 
     @cached_property
     def has_matmul(self) -> bool:
@@ -109,11 +113,12 @@ class Work:
     def add_matmul(self, op: Op, matmul: Matmul, share: float = 1) -> None:
         """In the types and the precision of the op's first two operands."""
         device, left, flops = self.device, op.operands[0].shape, matmul.flops * share
-        is_half = left.dtype == "f16" and device.platform == "tpu"
+        is_half = left.dtype == "f16" and self.assumed.emulates_float16
         self.flops, self.product = self.flops + flops, matmul
-        if device.platform == "tpu" and (matmul.k <= 1 or max(matmul.m, matmul.n) <= 1):
+        may_be_thin = self.assumed.multiplies_thin_matrices_on_vector_unit
+        if may_be_thin and (matmul.k <= 1 or max(matmul.m, matmul.n) <= 1):
             self.add_vector("elementwise", flops)
-        elif device.platform == "tpu" and matmul.taps > 1 and matmul.n <= 1:  # Depthwise.
+        elif may_be_thin and matmul.taps > 1 and matmul.n <= 1:  # Depthwise.
             self.add_vector("elementwise", 2 * flops)
         else:
             self.padded_flops += (padded := matmul.padded_flops(device.matrix_size) * share)
@@ -121,11 +126,15 @@ class Work:
             self.terms[term] += padded / matmul_rate(op, device)
         if has_unknown_algorithm(op):
             self.unknown = "its algorithm is not known, so it counts as the default one"
+        block = self.assumed.matmul_block
         if is_half:  # Anew for each block.
-            self.add_vector("half", flops / _BLOCK)
+            self.add_vector("half", flops / block)
         held = min(matmul.m, matmul.n) * matmul.k * left.bits / 8
-        if held > device.on_chip_mib * 2**20 / 4 and min(matmul.m, matmul.n) > _BLOCK:
-            again = matmul.flops / _BLOCK * left.bits / 8 - sum(o.bytes for o in op.operands[:2])
+        if (
+            held > device.on_chip_mib * 2**20 * self.assumed.held_operand_share
+            and min(matmul.m, matmul.n) > block
+        ):
+            again = matmul.flops / block * left.bits / 8 - sum(o.bytes for o in op.operands[:2])
             self.terms["reread"] += max(0, again) * share / device.memory_bandwidth
 
     def add_flops(self, term: str, flops: float, rate: float) -> None:
@@ -135,7 +144,7 @@ class Work:
         self.padded_flops += flops
 
     def add_host_work(self, size: float, what: str) -> None:
-        if self.device.platform != "cpu":
+        if self.assumed.has_host_link:
             self.terms["host"] += size / self.device.host_bandwidth
         self.unknown = f"{what} is not counted, but for its transfers"
 

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, sparse
 
+from tpugraphs.assumptions.fits import fit_assumptions
+from tpugraphs.assumptions.table import default_assumptions, fitted_parameters
 from tpugraphs.hardware.devices import Device, known_devices
 from tpugraphs.timing.learning.measurements import Measurements
 from tpugraphs.timing.learning.roofline_fit import fit_platform, refit
@@ -16,13 +18,6 @@ from tpugraphs.timing.model.device_model import CallFactors, DeviceModel, Traine
 from tpugraphs.timing.model.gpu_features import generation_of
 from tpugraphs.timing.model.neighbours import Neighbours
 from tpugraphs.timing.model.workload import Workload
-
-FEWEST_KERNELS = 300  # With fewer, a network would only learn them by heart.
-FEWEST_PROGRAMS, LEFT_OUT_SHARE = 40, 0.15  # With fewer, none is left out to measure the interval.
-FEWEST_ERRORS = 6
-# How far new measurements may move a roofline that has had some, and one that has had none.
-_NUDGE, _FIRST_MOVE = 0.15, {"tpu": 0.2, "gpu": 0.5, "cpu": 1.5}
-_HELD = 0.02
 
 Split = tuple[list[Workload], list[Workload]]
 
@@ -38,7 +33,12 @@ class Fit(NamedTuple):
     def learnable(self) -> np.ndarray:
         """The kinds of kernel that a new network should learn from. One that it has is kept."""
         chosen = np.flatnonzero((self.measured.shares > 0) & self.measured.is_known)
-        return chosen[:0] if self.model.network or len(chosen) < FEWEST_KERNELS else chosen
+        return (
+            chosen[:0]
+            if self.model.network
+            or len(chosen) < fit_assumptions(self.model.platform).fewest_kernels
+            else chosen
+        )
 
 
 def from_scratch(parts: Mapping[str, Split]) -> tuple[dict[str, DeviceModel], dict[str, Fit]]:
@@ -48,7 +48,10 @@ def from_scratch(parts: Mapping[str, Split]) -> tuple[dict[str, DeviceModel], di
     for platform in dict.fromkeys(each.platform for each in measured.values()):
         labels = {name: each.labels for name, each in measured.items() if each.platform == platform}
         rooflines = fit_platform(platform, labels)
-        models |= {name: DeviceModel(platform, roofline) for name, roofline in rooflines.items()}
+        models |= {
+            name: DeviceModel(platform, roofline, default_assumptions(platform))
+            for name, roofline in rooflines.items()
+        }
     return models, {name: Fit(models[name], measured[name], parts[name][1]) for name in parts}
 
 
@@ -56,18 +59,24 @@ def of_all_gpus(workloads: Sequence[Workload]) -> Fit:
     """Their roofline stays near the expected, to hold for kernels that were not measured."""
     kept, left_out = split(workloads)
     measured, model = Measurements(kept), DeviceModel.untrained("gpu")
-    roofline = refit(model.roofline, measured.labels, _HELD)
+    roofline = refit(model.roofline, measured.labels, fit_assumptions("gpu").shared_gpu_width)
     return Fit(replace(model, roofline=roofline), measured, left_out)
 
 
 def from_model(model: DeviceModel, workloads: Sequence[Workload]) -> Fit:
+    settings = fit_assumptions(model.platform)
+    workloads = [workload.assuming(model.assumptions) for workload in workloads]
     kept, left_out = (workloads, []) if model.network else split(workloads)
     measured = Measurements(kept)
     factors, _ = model.network_factors(measured)
     labels = measured.labels._replace(counts=measured.labels.counts @ sparse.diags_array(factors))
-    spread = _NUDGE if model.programs else _FIRST_MOVE[model.platform]
+    spread = settings.update_width if model.programs else settings.first_update_width
     # The network's own labels hold the roofline nearly still.
-    roofline = refit(model.roofline, labels, spread / 5 if model.network else spread)
+    roofline = refit(
+        model.roofline,
+        labels,
+        spread * settings.update_width_under_network if model.network else spread,
+    )
     return Fit(replace(model, roofline=roofline), measured, left_out)
 
 
@@ -78,30 +87,39 @@ def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
     if network:
         model = replace(model, network=network, neighbours=Neighbours.nothing())
         is_neighbour &= ~measured.is_known if left_out else True
-    neighbours = model.neighbours.followed_by(_neighbours(model, measured, is_neighbour))
+    neighbours = model.neighbours.followed_by(
+        _neighbours(model, measured, is_neighbour), model.assumptions
+    )
     is_first = not model.programs or bool(left_out)
     model = replace(model, neighbours=neighbours, programs=model.programs + len(measured.workloads))
     if model.platform != "tpu" and (is_first or not model.network):  # A TPU's clock is its own.
         model = replace(model, call=_fitted_call(model, measured.workloads))
-    if len(errors := log_errors(model, left_out)) < FEWEST_ERRORS:
+    if len(errors := log_errors(model, left_out)) < fit_assumptions(model.platform).fewest_errors:
         return model
-    return replace(model, spread=spread_of(errors))
+    return replace(model, spread=spread_of(errors, model.platform))
 
 
-def spread_of(errors: ArrayLike) -> float:
+def spread_of(errors: ArrayLike, platform: str) -> float:
     """A quantile that covers 80% of new programs, and not only of these."""
     sizes = np.abs(errors)
-    return float(np.quantile(sizes, min(1, 0.8 * (1 + 1 / len(sizes)))))
+    return float(
+        np.quantile(sizes, min(1, fit_assumptions(platform).coverage * (1 + 1 / len(sizes))))
+    )
 
 
 def log_errors(model: DeviceModel, workloads: Sequence[Workload]) -> list[float]:
     return [np.log(model.predict(each).total / each.seconds) for each in workloads if each.seconds]
 
 
-def split(workloads: Sequence[Workload], fewest: int = FEWEST_PROGRAMS) -> Split:
+def split(workloads: Sequence[Workload], fewest: int | None = None) -> Split:
     """Those to learn from and those to leave out. Profiles of one name stay together."""
+    settings = fit_assumptions(workloads[0].cluster.device.platform)
     names = sorted({each.name for each in workloads if each.seconds}, key=_shuffled)
-    left_out = {*names[: round(len(names) * LEFT_OUT_SHARE)]} if len(names) >= fewest else ()
+    left_out = (
+        {*names[: round(len(names) * settings.left_out_share)]}
+        if len(names) >= (fewest or settings.fewest_programs)
+        else ()
+    )
     kept = [workload for workload in workloads if workload.name not in left_out]
     return kept, [workload for workload in workloads if workload.name in left_out]
 
@@ -121,18 +139,21 @@ def _neighbours(model: DeviceModel, measured: Measurements, chosen: np.ndarray) 
 
 
 def _fitted_call(model: DeviceModel, workloads: Sequence[Workload]) -> CallFactors:
+    settings = fit_assumptions(model.platform)
     timed = [(each, model.predict(each).profiled) for each in workloads if each.seconds]
     calls = [(profiled, each.exposure(profiled), each.seconds) for each, profiled in timed]
 
     def residuals(factors: np.ndarray) -> np.ndarray:
         call, errors = CallFactors(*factors), []
         for profiled, exposure, seconds in calls:
-            in_kernels = call.unprofiled(profiled) @ exposure
-            whole = in_kernels + call.overhead(in_kernels, model.roofline.dispatch)
+            in_kernels = call.unprofiled(profiled, model.assumptions) @ exposure
+            whole = in_kernels + call.overhead(
+                in_kernels, model.roofline.dispatch, model.assumptions
+            )
             errors.append(np.log(whole / seconds))
-        return np.append(np.array(errors) / 0.05, factors - model.call)
+        return np.append(np.array(errors) / settings.call_noise, factors - model.call)
 
-    bounds = [0.01, 0.01, 0.01, 0], np.inf
+    bounds = [*[settings.least_call_factor] * 3, 0], np.inf
     found = optimize.least_squares(residuals, model.call, bounds=bounds, loss="soft_l1", ftol=1e-5)
     return CallFactors(*found.x.tolist())
 
@@ -145,7 +166,12 @@ def model_for(device: Device, *sources: Mapping[str, DeviceModel]) -> DeviceMode
     if not own and model.steps and device.platform == "gpu":
         return replace(model, steps=model.steps._replace(sustained=_sustained(device, sources[-1])))
     is_whole = model.steps or not shared or device.platform != "tpu"  # Others have their `call`.
-    return model if is_whole else replace(model, steps=shared[-1].steps)
+    if is_whole:
+        return model
+    names = fitted_parameters(device.platform, "steps")
+    of_steps = {name: getattr(shared[-1].assumptions, name) for name in names}
+    assumptions = replace(model.assumptions, **of_steps)
+    return replace(model, steps=shared[-1].steps, assumptions=assumptions)
 
 
 def _sustained(device: Device, models: Mapping[str, DeviceModel]) -> float:

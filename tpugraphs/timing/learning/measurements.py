@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.base.errors import InputError, concerning, first_few, warn
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.hardware.devices import device_of_kind, guessable_devices, known_devices
@@ -18,9 +19,6 @@ from tpugraphs.timing.learning.roofline_fit import Labels
 from tpugraphs.timing.model.workload import Workload, measured_workload
 from tpugraphs.xla.attributes import is_of_a_gpu
 from tpugraphs.xla.program import Op
-
-# A device's labels share their faults, so many of them say little more than this many would.
-_MOST_WEIGHT = 60
 
 
 class Measurements:
@@ -35,6 +33,7 @@ class Measurements:
     def __init__(self, workloads: Sequence[Workload]) -> None:
         self.workloads = workloads
         self.platform = workloads[0].cluster.device.platform
+        self._settings = fit_assumptions(self.platform)
         self.works = [work for workload in workloads for work in workload.works]
         self.terms = np.vstack([workload.terms for workload in workloads])
         self.points = np.vstack([workload.points for workload in workloads])
@@ -65,12 +64,15 @@ class Measurements:
             sparse.csr_array(sparse.vstack(counts)),
             np.arange(len(weights)) >= len(kinds),
             np.append(self._measured[kinds], self._totals[programs]),
-            weights * min(1, _MOST_WEIGHT / max(1, weights.sum())),
+            weights * min(1, self._settings.most_label_weight / max(1, weights.sum())),
+            self._settings.kernel_noise,
         )
 
     def seconds(self, predicted: np.ndarray, dispatch: float) -> np.ndarray:
         """Of each kind. Where there is only a total, it is divided as `predicted` divides it."""
-        in_kernels = np.maximum(self._totals - dispatch, self._totals / 4)
+        in_kernels = np.maximum(
+            self._totals - dispatch, self._totals * self._settings.least_kernel_share
+        )
         scales = in_kernels / np.maximum(self._runs @ predicted, 1e-30)
         return np.where(self.is_timed, self._measured, predicted * scales[self._owners])
 

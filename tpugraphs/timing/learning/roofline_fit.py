@@ -4,23 +4,16 @@ A platform's devices share them, and each departs from them only as its own meas
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize, sparse
 
+from tpugraphs.assumptions.coefficients import Coefficients
+from tpugraphs.assumptions.entries import entries_of
+from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.hardware.roofline import NAMES, Roofline
-
-# How far, as a logarithm, a platform's coefficient may lie from the expected, and a device's from
-# its platform's.
-# A TPU is built to run large matmuls and transfers near its peak, so those are known best.
-_PLATFORM_SPREAD = {
-    "tpu": np.array([0.08 if name in ("matmul", "read", "write") else 0.5 for name in NAMES]),
-    "gpu": np.full(len(NAMES), 0.5),
-    "cpu": np.full(len(NAMES), 2.0),
-}
-_DEVICE_SPREAD = 0.2
-_NOISE = 0.15  # Of a label, as a logarithm. Errors beyond it count less than in squares.
 
 
 class Labels(NamedTuple):
@@ -30,6 +23,7 @@ class Labels(NamedTuple):
         terms: `[kernels, terms]`, the seconds of each kind of work at the peak.
         counts: `[labels, kernels]`: how often each kernel ran within each label.
         is_program: whether each label includes a dispatch.
+        noise: that of each label, as a logarithm.
     """
 
     terms: np.ndarray
@@ -37,6 +31,7 @@ class Labels(NamedTuple):
     is_program: np.ndarray
     seconds: np.ndarray
     weights: np.ndarray
+    noise: float
 
     def errors(self, roofline: Roofline) -> np.ndarray:
         """The logarithm of predicted over measured."""
@@ -50,8 +45,11 @@ def fit_platform(platform: str, devices: Mapping[str, Labels]) -> dict[str, Roof
 
     def rooflines(offsets: np.ndarray) -> list[Roofline]:
         shared, *own = offsets.reshape(-1, len(NAMES))
-        shared = expected + shared * _PLATFORM_SPREAD[platform]
-        return [Roofline(shared), *(Roofline(shared + each * _DEVICE_SPREAD) for each in own)]
+        shared = expected + shared * _prior_widths(platform)
+        return [
+            Roofline(shared),
+            *(Roofline(shared + each * fit_assumptions(platform).device_width) for each in own),
+        ]
 
     def residuals(offsets: np.ndarray) -> np.ndarray:
         fitted = zip(rooflines(offsets)[1:], devices.values(), strict=True)
@@ -68,7 +66,9 @@ def fit_platform(platform: str, devices: Mapping[str, Labels]) -> dict[str, Roof
 def by_offset(platform: str, slopes: Sequence[np.ndarray]) -> np.ndarray:
     """From each device's `[labels, coefficients]` to slopes by the shared offsets and its own."""
     shared, own = np.vstack(slopes), linalg.block_diag(*slopes)
-    return np.hstack([shared * _PLATFORM_SPREAD[platform], own * _DEVICE_SPREAD])
+    return np.hstack(
+        [shared * _prior_widths(platform), own * fit_assumptions(platform).device_width]
+    )
 
 
 def certainty(platform: str, fitted: Sequence[tuple[Roofline, Labels | None]]) -> np.ndarray:
@@ -77,6 +77,12 @@ def certainty(platform: str, fitted: Sequence[tuple[Roofline, Labels | None]]) -
         _slopes(own, labels) if labels else np.zeros((1, len(NAMES))) for own, labels in fitted
     ]
     return np.asarray(np.linalg.qr(_jacobian(platform, slopes), mode="r"))
+
+
+@cache
+def _prior_widths(platform: str) -> np.ndarray:
+    entries = entries_of(Coefficients)
+    return np.array([entries[name].widths[platform] for name in NAMES])
 
 
 def _jacobian(platform: str, slopes: Sequence[np.ndarray]) -> np.ndarray:
@@ -103,5 +109,5 @@ def _slopes(roofline: Roofline, labels: Labels) -> np.ndarray:
 
 def _misfit(roofline: Roofline, labels: Labels) -> np.ndarray:
     """Its square grows as the error's square at first, and then only in proportion."""
-    errors = labels.errors(roofline) / _NOISE
+    errors = labels.errors(roofline) / labels.noise
     return errors * np.sqrt(2 * labels.weights / (np.sqrt(1 + errors**2) + 1))

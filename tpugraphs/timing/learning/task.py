@@ -12,6 +12,7 @@ from flax import nnx
 from frozendict import frozendict
 from jax import Array
 
+from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.gnn import layers
 from tpugraphs.gnn.optimising import Rates, rise_and_decay
@@ -37,14 +38,9 @@ from tpugraphs.timing.model.network import (
     predict,
 )
 
-_STEPS_PER_KERNEL, _FEWEST_STEPS, _MOST_STEPS = 0.4, 500, 5000
 _STEPS_BETWEEN_CHECKPOINTS = 500
-_LEARNING_RATE, _WEIGHT_DECAY = 4e-3, 0.3
-# Errors beyond this count in proportion, as they do in a median. A GPU's times are the steadiest.
-_SMOOTHING, _GPU_SMOOTHING = 0.05, 0.02
-_LEAST_SPREAD = 0.3  # Of a feature, so that one which hardly varies is not blown up.
-_UNNAMED_SHARE = 0.25  # Of a GPU's examples, whose generation is hidden, as a new card's will be.
-_WHOLE_RANGE = 400  # So many kernels of one kind are taken to span its sizes.
+# One run trains the networks of several platforms. Only the smoothing of their loss differs.
+_SETTINGS = fit_assumptions("tpu")
 
 Models = dict[str, DeviceModel]
 
@@ -69,8 +65,8 @@ class TimeObjective:
             losses = []
             for device, (kernels, targets, count) in batch.items():
                 own = under(weights | trainable, device)
-                found = predict(architecture := self.architectures[device], own, kernels)
-                smoothing = _GPU_SMOOTHING if architecture.generations else _SMOOTHING
+                found = predict(self.architectures[device], own, kernels)
+                smoothing = fit_assumptions(device.partition("-")[0]).loss_smoothing
                 errors = jnp.hypot(found - targets, smoothing)
                 losses.append(errors.mean(where=jnp.arange(BATCH_KERNELS) < count))
             return sum(losses), None
@@ -88,9 +84,9 @@ class _Examples:
         self.architecture = _architecture_for(measured.platform, works)
         self.graphs = graphs_among(measured, chosen, self.architecture)
         is_covered = ~is_told_by_sizes(works, self.architecture)
-        self.coverage = Coverage.of(measured.points[chosen[is_covered]])
+        self.coverage = Coverage.of(measured.points[chosen[is_covered]], fit.model.assumptions)
         self._targets = np.log((measured.seconds(predicted, roofline.dispatch) / predicted)[chosen])
-        self._limits = np.cumsum(np.sqrt(measured.shares[chosen] + 0.01))
+        self._limits = np.cumsum(np.sqrt(measured.shares[chosen] + _SETTINGS.least_drawn_share))
 
     def batch(self, rng: np.random.Generator) -> tuple[KernelBatch, AnyArray, int]:
         """A kernel that takes more of its program's time is drawn more often."""
@@ -98,7 +94,7 @@ class _Examples:
         graphs = [self.graphs[index] for index in drawn]
         kernels, count = batch_of(graphs, self.architecture.batch_nodes)
         if len(generations := self.architecture.generations) > 1:
-            is_unnamed = rng.random(BATCH_KERNELS) < _UNNAMED_SHARE
+            is_unnamed = rng.random(BATCH_KERNELS) < _SETTINGS.hidden_generation_share
             np.asarray(kernels.kernels)[is_unnamed, -len(generations) :] = 0
         return kernels, self._targets[drawn].astype(np.float32), count
 
@@ -107,7 +103,11 @@ def _architecture_for(platform: str, works: list[Work]) -> Architecture:
     if platform != "gpu":
         return Architecture(sees_loops=platform == "cpu")
     generations = {generation_of(work.device) for work in works}
-    kinds = [kind for kind, count in Counter(map(kind_of, works)).items() if count >= _WHOLE_RANGE]
+    kinds = [
+        kind
+        for kind, count in Counter(map(kind_of, works)).items()
+        if count >= _SETTINGS.kernels_spanning_sizes
+    ]
     names: Any = {"generations": sorted(generations), "kinds": sorted(kinds)}
     return Architecture(head=192, further_layers=3, **names)
 
@@ -119,7 +119,13 @@ class TimeTask(Task[Models]):
         self._fits = fits
         self._examples = {name: _Examples(fit) for name, fit in fits.items() if len(fit.learnable)}
         most = max((len(each.graphs) for each in self._examples.values()), default=0)
-        usual = int(np.clip(_STEPS_PER_KERNEL * most, _FEWEST_STEPS, _MOST_STEPS))
+        usual = int(
+            np.clip(
+                _SETTINGS.steps_per_kernel * most,
+                _SETTINGS.fewest_training_steps,
+                _SETTINGS.most_training_steps,
+            )
+        )
         architectures = {name: each.architecture for name, each in self._examples.items()}
         super().__init__(
             objective=TimeObjective(frozendict(architectures)),
@@ -136,7 +142,10 @@ class TimeTask(Task[Models]):
             _, nodes, _, kernels = zip(*examples.graphs, strict=True)
             for scale, parts in (network.node_scale, nodes), (network.kernel_scale, kernels):
                 values = np.vstack(parts, dtype=np.float32)
-                scale.fit(values.mean(axis=0), np.maximum(values.std(axis=0), _LEAST_SPREAD))
+                scale.fit(
+                    values.mean(axis=0),
+                    np.maximum(values.std(axis=0), _SETTINGS.least_feature_deviation),
+                )
             weights |= {f"{device}/{name}": x for name, x in weights_of(network).items()}
         return weights
 
@@ -145,10 +154,10 @@ class TimeTask(Task[Models]):
         return {device: examples.batch(rng) for device, examples in self._examples.items()}
 
     def rates(self, step: int) -> Rates:
-        share = rise_and_decay(step, max(self.steps, 1), self.steps // 20)
+        share = rise_and_decay(step, max(self.steps, 1), self.steps // _SETTINGS.warm_up_parts)
         # A longer run shrinks its weights by no more in all.
-        decay = _WEIGHT_DECAY * min(1, _MOST_STEPS / max(self.steps, 1))
-        return Rates(_LEARNING_RATE * share, decay, clip_norm=1)
+        decay = _SETTINGS.weight_decay * min(1, _SETTINGS.most_training_steps / max(self.steps, 1))
+        return Rates(_SETTINGS.learning_rate * share, decay, clip_norm=1)
 
     def validate(self, snapshot: Snapshot) -> Validation:
         """Only for the log. The left-out programs set the interval, so they must choose nothing."""

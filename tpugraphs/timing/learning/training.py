@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.base.cache import key_of
 from tpugraphs.base.files import StrPath, locked
 from tpugraphs.gnn.folds import Folds, split_programs
@@ -17,7 +18,7 @@ from tpugraphs.timing.learning import fitting, storage
 from tpugraphs.timing.learning.fitting import Fit
 from tpugraphs.timing.learning.measurements import by_device
 from tpugraphs.timing.learning.roofline_fit import Labels
-from tpugraphs.timing.learning.steps import FEWEST_GROUPS, StepFit, corrected
+from tpugraphs.timing.learning.steps import StepFit, corrected
 from tpugraphs.timing.learning.task import Models, TimeTask
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.timing.reports.evaluation import Compared, compared
@@ -50,7 +51,7 @@ def fitted(
         # Many groups teach a new model about a whole platform. Other steps correct their devices.
         for platform in ("tpu", "gpu"):
             own = [step for step in steps if step.cluster.device.platform == platform]
-            if len({step.name for step in own}) >= FEWEST_GROUPS:
+            if len({step.name for step in own}) >= fit_assumptions(platform).fewest_step_groups:
                 models |= StepFit(own, models, labels).models(np.ones(len(own), bool))
                 steps = [step for step in steps if step not in own]
     else:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.base.arrays import checksum
 from tpugraphs.hardware.matrix_unit import Matmul
 from tpugraphs.hardware.roofline import Roofline
@@ -16,26 +17,8 @@ from tpugraphs.timing.model.features import KernelGraph, graphs_of
 from tpugraphs.timing.model.loop_features import loop_features
 from tpugraphs.timing.model.neighbours import Coverage, Neighbours
 from tpugraphs.timing.model.network import Architecture, corrections
-from tpugraphs.timing.model.timeline import Shares, Timeline
+from tpugraphs.timing.model.timeline import Timeline
 from tpugraphs.timing.model.workload import Workload
-
-# How far from its own kernels a network is believed. The roofline of a TPU is the better guide
-# beyond them, and that of a CPU is a poor one anywhere.
-_REACH = {"tpu": 1.0, "gpu": 1.5, "cpu": 4.0}
-_LEAST_TRUST = 0.02
-# Half of an 80% interval, as a logarithm, where no programs were left out to measure one: for a
-# device without measurements, with some, and for kernels that were themselves measured.
-_UNCHECKED = {"tpu": 0.35, "gpu": 0.3, "cpu": 1.0}
-_CHECKED = {"tpu": 0.25, "gpu": 0.25, "cpu": 0.5}
-_MEASURED = {"tpu": 0.1, "gpu": 0.15, "cpu": 0.2}
-# A CPU's speed drifts from hour to hour, which programs that were profiled together cannot show.
-_DRIFT = {"tpu": 0.0, "gpu": 0.0, "cpu": 0.15}
-# For a kind of kernel that no label has checked. That is a factor of three either way.
-_UNCHECKED_KIND = 1.1
-# With so many runs of kernels, a program is wholly a step: their errors even out, and a GPU is held
-# back by its limit of power. With fewer, it is so in proportion.
-_KERNELS_OF_A_STEP = 100
-_SMALL, _WAKING = 3e-6, 1e-4  # Seconds.
 
 
 class DistinctKernels(Protocol):
@@ -59,7 +42,7 @@ class CallFactors(NamedTuple):
     Attributes:
         small, large: of a kernel's profiled time.
         dispatch: of the roofline's.
-        waking: of the first `_WAKING` seconds, which a longer call pays again.
+        waking: of the first `waking_seconds`, which a longer call pays again.
     """
 
     small: float = 1
@@ -67,11 +50,13 @@ class CallFactors(NamedTuple):
     dispatch: float = 1
     waking: float = 0
 
-    def unprofiled(self, seconds: np.ndarray) -> np.ndarray:
-        return seconds * (self.large + (self.small - self.large) / (1 + seconds / _SMALL))
+    def unprofiled(self, seconds: np.ndarray, assumed: Assumptions) -> np.ndarray:
+        return seconds * (
+            self.large + (self.small - self.large) / (1 + seconds / assumed.small_kernel_seconds)
+        )
 
-    def overhead(self, in_kernels: float, dispatch: float) -> float:
-        return self.dispatch * dispatch + self.waking * min(in_kernels, _WAKING)
+    def overhead(self, in_kernels: float, dispatch: float, assumed: Assumptions) -> float:
+        return self.dispatch * dispatch + self.waking * min(in_kernels, assumed.waking_seconds)
 
 
 class TrainedNetwork(NamedTuple):
@@ -90,7 +75,6 @@ class Steps(NamedTuple):
         sustained: how much longer a GPU's kernels take within a step than timed alone.
     """
 
-    shares: Shares = Shares()
     spreads: tuple[float, float] | None = None
     scale: float = 1
     corrections: int = 0
@@ -132,6 +116,7 @@ class DeviceModel:
 
     platform: str
     roofline: Roofline
+    assumptions: Assumptions
     network: TrainedNetwork | None = None
     neighbours: Neighbours = field(default_factory=Neighbours.nothing)
     call: CallFactors = field(default_factory=CallFactors)
@@ -141,34 +126,44 @@ class DeviceModel:
 
     @classmethod
     def untrained(cls, platform: str) -> "DeviceModel":
-        return cls(platform, Roofline.expected(platform))
+        return cls(platform, Roofline.expected(platform), default_assumptions(platform))
 
     @cached_property
     def checksum(self) -> str:
         weights = self.network.weights if self.network else {}
         steps = np.array(self.steps.scale if self.steps else 1)
-        return checksum([self.roofline.logs, steps, self.neighbours.seconds, *weights.values()])
+        table = np.frombuffer(repr(self.assumptions).encode(), np.uint8)
+        return checksum(
+            [self.roofline.logs, table, steps, self.neighbours.seconds, *weights.values()]
+        )
 
     def predict(self, workload: Workload) -> Prediction:
+        assumed = self.assumptions
+        workload = workload.assuming(assumed)
         factors, trust = self.network_factors(workload)
-        recalled, sureness = self.neighbours.recall(workload.points, self.roofline)
+        recalled, sureness = self.neighbours.recall(workload.points, self.roofline, assumed)
         profiled = self.roofline.seconds(workload.terms) * factors * np.exp(recalled)
         steps = self.steps or Steps()
         stated = np.array([work.kernel.stated for work in workload.works], float)
-        step_share = min(1, workload.runs @ workload.counts / _KERNELS_OF_A_STEP)
+        step_share = min(1, workload.runs @ workload.counts / assumed.kernels_of_a_step)
         scale = steps.scale * steps.sustained**step_share
         if self.platform == "gpu" and not self.programs:
             # What the network has learned from other cards cannot take this one beyond its peak.
             profiled = np.maximum(profiled, [work.matrix_seconds for work in workload.works])
-        seconds = np.where(np.isnan(stated), self.call.unprofiled(profiled) * scale, stated)
-        timeline = workload.timeline(seconds, steps.shares)
+        seconds = np.where(
+            np.isnan(stated), self.call.unprofiled(profiled, assumed) * scale, stated
+        )
+        timeline = workload.timeline(seconds, assumed)
 
-        spreads = np.full(len(seconds), (_CHECKED if self.programs else _UNCHECKED)[self.platform])
+        spreads = np.full(
+            len(seconds),
+            assumed.measured_half_width if self.programs else assumed.unmeasured_half_width,
+        )
         if self.spread is not None:
-            measured = hypot(self.spread, _DRIFT[self.platform])
+            measured = hypot(self.spread, assumed.drift)
             spreads += (trust if self.network else sureness) * (measured - spreads)
         else:
-            spreads += sureness * (_MEASURED[self.platform] - spreads)
+            spreads += sureness * (assumed.recalled_half_width - spreads)
         exposed = workload.exposed(timeline)
         weights = exposed / max(exposed.sum(), 1e-30)
         is_matrix_bound = self.roofline.by_unit(workload.terms).argmax(axis=1) == 0
@@ -180,13 +175,17 @@ class DeviceModel:
         is_unchecked = np.array([work.is_unchecked for work in workload.works], bool) & np.isnan(
             stated
         )
-        spreads += is_unchecked * (1 - sureness) * np.maximum(0, _UNCHECKED_KIND - spreads)
-        spread = spreads @ weights if exposed.any() else _UNCHECKED[self.platform]
+        spreads += (
+            is_unchecked * (1 - sureness) * np.maximum(0, assumed.unchecked_half_width - spreads)
+        )
+        spread = spreads @ weights if exposed.any() else assumed.unmeasured_half_width
 
         cluster = workload.cluster
-        overhead = self.call.overhead(timeline.seconds, self.roofline.dispatch)
-        overhead += timeline.seconds * steps.shares.slices * log2(cluster.size / cluster.joined)
-        is_recalled = sureness > 0.5
+        overhead = self.call.overhead(timeline.seconds, self.roofline.dispatch, assumed)
+        overhead += (
+            timeline.seconds * assumed.loss_per_doubling * log2(cluster.size / cluster.joined)
+        )
+        is_recalled = sureness > assumed.recalled_sureness
         return Prediction(
             profiled, seconds, is_recalled, timeline, overhead, matmul_share, float(spread)
         )
@@ -196,10 +195,10 @@ class DeviceModel:
         logs, trust = np.zeros(len(kernels.works)), np.zeros(len(kernels.works))
         if self.network:
             architecture, weights, coverage = self.network
-            trust = coverage.familiarity(kernels.points, _REACH[self.platform])
+            trust = coverage.familiarity(kernels.points, self.assumptions)
             trust[is_told_by_sizes(kernels.works, architecture)] = 1
             trust *= [not (work.unknown or work.is_unchecked) for work in kernels.works]
-            if len(asked := np.flatnonzero(trust > _LEAST_TRUST)):
+            if len(asked := np.flatnonzero(trust > self.assumptions.least_trust)):
                 graphs = graphs_among(kernels, asked, architecture)
                 logs[asked] = corrections(architecture, weights, graphs)
         return np.exp(trust * logs), trust

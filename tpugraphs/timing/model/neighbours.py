@@ -6,13 +6,10 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.roofline import TERMS, Roofline
 from tpugraphs.timing.model.features import POINT_WIDTH
 
-_GRID = 0.5  # Points closer than this are kept as one.
-_NEIGHBOURS, _BANDWIDTH = 8, 0.35
-_DOUBT = 0.1  # The weight of the belief that the model is right as it is.
-_SAME = 0.02
 MOST_NEIGHBOURS = 20_000
 
 
@@ -23,14 +20,17 @@ class Coverage:
     points: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray) -> "Coverage":
-        _, firsts = np.unique(np.round(points / _GRID), axis=0, return_index=True)
+    def of(cls, points: np.ndarray, assumed: Assumptions) -> "Coverage":
+        _, firsts = np.unique(np.round(points / assumed.coverage_grid), axis=0, return_index=True)
         return cls(points[firsts])
 
-    def familiarity(self, points: np.ndarray, reach: float) -> np.ndarray:
-        """1 within it, a half at `reach` from it, and soon 0 beyond."""
-        distances, _ = self._tree.query(points, eps=0.1, distance_upper_bound=3 * reach)
-        return 1 / (1 + (np.asarray(distances) / reach) ** 4)
+    def familiarity(self, points: np.ndarray, assumed: Assumptions) -> np.ndarray:
+        """Returns 1 within it, a half at the network's reach from it, and soon 0 beyond."""
+        reach = assumed.network_reach
+        distances, _ = self._tree.query(
+            points, eps=0.1, distance_upper_bound=assumed.farthest_reach * reach
+        )
+        return 1 / (1 + (np.asarray(distances) / reach) ** assumed.trust_falloff)
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -55,9 +55,9 @@ class Neighbours:
     def nothing(cls) -> "Neighbours":
         return cls(np.zeros((0, POINT_WIDTH)), np.zeros((0, len(TERMS))), np.zeros(0), np.zeros(0))
 
-    def followed_by(self, later: "Neighbours") -> "Neighbours":
+    def followed_by(self, later: "Neighbours", assumed: Assumptions) -> "Neighbours":
         """A kernel that was measured again keeps its later time."""
-        is_kept = later._tree.query(self.points)[0] > _SAME
+        is_kept = later._tree.query(self.points)[0] > assumed.same_kernel_distance
         pairs = zip(self.arrays.values(), later.arrays.values(), strict=True)
         joined = (np.concatenate([old[is_kept], new]) for old, new in pairs)
         return Neighbours(*(array[-MOST_NEIGHBOURS:] for array in joined))
@@ -66,18 +66,22 @@ class Neighbours:
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in ("points", "terms", "seconds", "weights")}
 
-    def recall(self, points: np.ndarray, roofline: Roofline) -> tuple[np.ndarray, np.ndarray]:
+    def recall(
+        self, points: np.ndarray, roofline: Roofline, assumed: Assumptions
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The logarithm of a correction for each point, and how sure it is, from 0 to 1."""
-        reach = 4 * _BANDWIDTH
-        distances, found = self._tree.query(points, _NEIGHBOURS, distance_upper_bound=reach)
+        reach = assumed.farthest_neighbour * assumed.neighbour_bandwidth
+        distances, found = self._tree.query(
+            points, assumed.neighbour_count, distance_upper_bound=reach
+        )
         # The tree gives the index past the end where there is no neighbour.
         errors = np.append(np.log(self.seconds / roofline.seconds(self.terms)), 0)[found]
         weights = np.append(self.weights, [0.0])[found] * np.exp(
-            -0.5 * (distances / _BANDWIDTH) ** 2
+            -0.5 * (distances / assumed.neighbour_bandwidth) ** 2
         )
-        weights[distances < _SAME] *= 5  # The very same kernel outweighs its likes.
-        total = weights.sum(axis=1) + _DOUBT
-        return (weights * errors).sum(axis=1) / total, 1 - _DOUBT / total
+        weights[distances < assumed.same_kernel_distance] *= assumed.same_kernel_weight
+        total = weights.sum(axis=1) + assumed.neighbour_prior_weight
+        return (weights * errors).sum(axis=1) / total, 1 - assumed.neighbour_prior_weight / total
 
     @cached_property
     def _tree(self) -> KDTree:

@@ -7,33 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpugraphs.compiler import opcodes
-from tpugraphs.compiler.overlap import LOOKAHEAD
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.links import group_size
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla.control import trip_count
 from tpugraphs.xla.kernels import COLLECTIVES, MATMULS, Kernel, Overlap, Schedule
 
 _GATHERS, _SUMS = ("all-gather", "all-reduce"), ("reduce-scatter", "all-reduce")
-_PREFETCHED = 0.5  # The share of the chip's own memory that may hold weights for later kernels.
-
-
-class Shares(NamedTuple):
-    """What physics leaves open of a whole step, as it is expected before any is measured.
-
-    Attributes:
-        ring_steps: how many steps of a collective hold the device up: the first, and a part of the
-            last.
-        weights, activations, host: what further share of its time such a transfer takes from the
-            work beside it, with which it contends for the core and for memory.
-        slices: what a step loses each time the slices double, since all wait for the slowest.
-    """
-
-    ring_steps: float = opcodes.FIRST_STEP + opcodes.LAST_STEP
-    weights: float = 0.1
-    activations: float = 0.3
-    host: float = 0.1
-    slices: float = 0.02
 
 
 class Span(NamedTuple):
@@ -119,15 +99,17 @@ class Walk(NamedTuple):
 
     seconds: Mapping[Kernel, float]
     cluster: Slice
-    shares: Shares
+    assumed: Assumptions
     fetching: Mapping[Kernel, float]
     runs: Mapping[Kernel, float] | None = None
 
     def through(self, schedule: Schedule, repeats: float = 1) -> Timeline:
         line, device = Timeline(), self.cluster.device
         fetches = sum(self.seconds[each] * self.fetching.get(each, 0) for each in schedule.kernels)
-        filling = _PREFETCHED * device.on_chip_mib * 2**20 / device.memory_bandwidth
-        transfers = _Transfers(line, fetches, filling)
+        filling = (
+            self.assumed.prefetched_share * device.on_chip_mib * 2**20 / device.memory_bandwidth
+        )
+        transfers = _Transfers(line, fetches, filling, self.assumed)
         for kernel in schedule.kernels:
             if kernel.called:
                 transfers.finish()
@@ -184,18 +166,19 @@ class Walk(NamedTuple):
     def _held_share(self, kernel: Kernel) -> float:
         """A TPU's own core drives the steps of a ring, between the blocks of its matmuls."""
         op, device = kernel.body[-1], self.cluster.device
-        overlap, shares = kernel.overlap, self.shares
+        overlap = kernel.overlap
+        assumed = self.assumed
         if op.opcode not in COLLECTIVES or op.opcode == "collective-permute":
-            return shares.host if overlap and op.opcode == "copy" else 0
-        if device.platform == "gpu":  # NCCL's kernels take cores from those beside them.
-            return shares.weights if self.runs is None else 0
-        is_driven = device.platform == "tpu" and not device.offloads_collectives
+            return assumed.host_contention if overlap and op.opcode == "copy" else 0
+        if assumed.collectives_take_cores:
+            return assumed.weight_contention if self.runs is None else 0
+        is_driven = assumed.drives_collectives and not device.offloads_collectives
         if not is_driven or not (overlap or op.opcode == "all-gather"):
             return 0
-        share = shares.ring_steps / max(1, group_size(op, self.cluster) - 1)
+        share = assumed.held_ring_steps / max(1, group_size(op, self.cluster) - 1)
         if overlap:
             is_of_weights = overlap.is_ahead or overlap.is_pipelined or not overlap.before
-            share += shares.weights if is_of_weights else shares.activations
+            share += assumed.weight_contention if is_of_weights else assumed.activation_contention
         return min(1, share)
 
 
@@ -236,7 +219,10 @@ class _Transfers:
         computed: when each kernel that is no transfer began and ended.
     """
 
-    def __init__(self, line: Timeline, fetches: float, filling: float) -> None:
+    def __init__(
+        self, line: Timeline, fetches: float, filling: float, assumed: Assumptions
+    ) -> None:
+        self._assumed = assumed
         self.earliest = 0.0
         self.computed: dict[Kernel, tuple[float, float]] = {}
         self._line, self._fetches, self._filling = line, fetches, filling
@@ -258,7 +244,10 @@ class _Transfers:
         """A matmul can begin on the first parts of a gather."""
         for transfer in self._needed_by.pop(kernel, ()):
             is_collective_matmul = transfer.op.opcode in _GATHERS and kernel.hero.opcode in MATMULS
-            self.wait_for(transfer, seconds if is_collective_matmul else 0)
+            self.wait_for(
+                transfer,
+                seconds if is_collective_matmul and self._assumed.splits_collective_matmuls else 0,
+            )
 
     def wait_for(self, transfer: Kernel, slack: float = 0) -> None:
         if (wait := self._ends.get(transfer, 0) - slack - self._line.seconds) > 0:
@@ -281,11 +270,12 @@ class _Transfers:
             return self.earliest
         if overlap.is_ahead:
             self._arrivals.append(self._line.seconds)
-            made_room = self._arrivals[-LOOKAHEAD - 1 : -LOOKAHEAD]
+            ahead = self._assumed.weights_fetched_ahead
+            made_room = self._arrivals[-ahead - 1 : -ahead]
             return max([self.earliest, *made_room, self._ends.get(overlap.after or kernel, 0)])
         if overlap.after not in self.computed:
             return self._line.seconds
         began, ended = self.computed[overlap.after]
         # A sum can begin on the first parts of a matmul's result.
         is_collective_matmul = kernel.op.opcode in _SUMS and overlap.after.hero.opcode in MATMULS
-        return began if is_collective_matmul else ended
+        return began if is_collective_matmul and self._assumed.splits_collective_matmuls else ended

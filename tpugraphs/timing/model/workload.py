@@ -1,22 +1,23 @@
 """A program's kernels with their work and their counts: all that a time model reads."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.base.arrays import checksum
 from tpugraphs.base.cache import key_of
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.hardware.placement import slice_for
 from tpugraphs.hardware.roofline import TERMS
 from tpugraphs.hardware.slices import Slice
-from tpugraphs.timing.costs.counting import WorkCache
+from tpugraphs.timing.costs.counting import WorkCache, count_work
 from tpugraphs.timing.costs.work import Work
 from tpugraphs.timing.model.features import PROGRAM_WIDTH, points_of
-from tpugraphs.timing.model.timeline import Shares, Timeline, Walk
+from tpugraphs.timing.model.timeline import Timeline, Walk
 from tpugraphs.xla.kernels import Kernel, Schedule
 
 
@@ -36,6 +37,18 @@ class Workload:
     works: list[Work]
     runs: np.ndarray
     profile: Profile | None = None
+    _last_recount: "Workload | None" = field(default=None, init=False)
+
+    def assuming(self, assumptions: Assumptions) -> "Workload":
+        """Returns the same kernels in the same order, with their work counted under this table."""
+        if assumptions == self.cluster.device.assumptions:
+            return self
+        if not self._last_recount or self._last_recount.cluster.device.assumptions != assumptions:
+            cluster = self.cluster.assuming(assumptions)
+            recounted = {work: count_work(work.kernel, cluster) for work in {*self.works}}
+            works = [recounted[work] for work in self.works]
+            self._last_recount = replace(self, cluster=cluster, works=works)
+        return self._last_recount
 
     @cached_property
     def terms(self) -> np.ndarray:
@@ -88,12 +101,14 @@ class Workload:
         """The measured time of the whole."""
         return self.profile.seconds if self.profile else None
 
-    def timeline(self, seconds: np.ndarray, shares: Shares) -> Timeline:
+    def timeline(self, seconds: np.ndarray, assumed: Assumptions) -> Timeline:
         """Given the seconds of each kind."""
         values = seconds.tolist()
         by_kernel = defaultdict(float, {kernel: values[k] for kernel, k in self.kinds.items()})
         fetching = {kernel: self.works[k].fetching_share for kernel, k in self.kinds.items()}
-        return _walked(self.schedule, Walk(by_kernel, self.cluster, shares, fetching), self.profile)
+        return _walked(
+            self.schedule, Walk(by_kernel, self.cluster, assumed, fetching), self.profile
+        )
 
     def exposed(self, timeline: Timeline) -> np.ndarray:
         """The seconds that each kind adds to the whole."""
@@ -104,14 +119,19 @@ class Workload:
 
     def exposure(self, seconds: np.ndarray) -> np.ndarray:
         """How many runs of each kind add to the whole: those that are hidden do not."""
-        return self.exposed(self.timeline(seconds, Shares())) / seconds
+        assumed = default_assumptions(self.cluster.device.platform)
+        return self.exposed(self.timeline(seconds, assumed)) / seconds
 
     def is_overlapped(self, kernel: Kernel) -> bool:
         return kernel.is_async and self.cluster.device.platform == "tpu"
 
 
 def workload_of(schedule: Schedule, cache: WorkCache, profile: Profile | None = None) -> Workload:
-    line = _walked(schedule, Walk(defaultdict(float), cache.cluster, Shares(), {}), profile)
+    line = _walked(
+        schedule,
+        Walk(defaultdict(float), cache.cluster, cache.cluster.device.assumptions, {}),
+        profile,
+    )
     numbers: dict[tuple[Work, float], int] = {}
     kinds = {
         kernel: numbers.setdefault((cache(kernel), count), len(numbers))

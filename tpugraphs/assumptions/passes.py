@@ -1,0 +1,125 @@
+"""What a device's compiler is taken to do, where our own passes stand in for it."""
+
+from dataclasses import dataclass
+
+from tpugraphs.assumptions.entries import by_platform, fact, guess, rule
+
+
+@dataclass(frozen=True)
+class PassAssumptions:
+    """The rules of our passes, and their limits."""
+
+    # Simplification.
+    merges_repeated_ops: bool = rule(
+        True, "Ops that compute the same value are computed once.", xla_pass="HloCSE"
+    )
+    reassociates_all_reduces: bool = rule(
+        True,
+        "Partial sums are added on each device, so that one all-reduce serves for several.",
+        xla_pass="AllReduceReassociate",
+    )
+    creates_reduce_scatters: bool = rule(
+        True,
+        "An all-reduce of which each device keeps only its own part becomes a reduce-scatter.",
+        xla_pass="ReduceScatterCreator",
+    )
+    copies_into_layouts: bool = rule(
+        True,
+        "Arguments and results are copied to and from the layouts that matmuls need.",
+        xla_pass="LayoutAssignment",
+    )
+    regathers_weights: bool = rule(
+        True,
+        "If memory is short, sharded weights are gathered anew for each use.",
+        xla_pass="HloRematerialization",
+    )
+    expands_ragged_dots: bool = fact(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "",
+        "A ragged dot becomes a dense one over a masked copy of its rows for each group.",
+        source="XLA's RaggedDotRewriter.",
+    )
+    largest_folded_constant: int = guess(
+        1024,
+        "elements",
+        "An op on constants is computed while compiling if its result is no larger.",
+    )
+    longest_convolution_tail: int = guess(
+        64, "ops", "A convolution's layout is followed through so many elementwise ops to a result."
+    )
+
+    # Fusion.
+    fuses_around_matmuls: bool = rule(
+        by_platform(tpu=True, gpu=False, cpu=True),
+        "A matmul takes in its cheap inputs, its elementwise tail and its first reductions. "
+        "Otherwise it is a library call, which takes in only views and widenings.",
+        xla_pass="InstructionFusion",
+    )
+    fuses_dequantisation: bool = rule(
+        True,
+        "A library matmul also takes in the scales and zero points of quantised weights.",
+        xla_pass="GemmFusion",
+    )
+    fuses_siblings: bool = rule(
+        True, "Kernels that read the same array become one.", xla_pass="MultiOutputFusion"
+    )
+    longest_fused_chain: int = guess(
+        200, "ops", "A longer chain of cheap ops is stored, and not computed again by each user."
+    )
+    largest_fusion: int = guess(800, "ops", "No further op joins a larger kernel.")
+    most_fused_inputs: int = guess(16, "arrays", "A chain of cheap ops that reads more is stored.")
+    least_fused_saving: float = guess(
+        1.1,
+        "ratio",
+        "An op joins the kernel that makes its inputs if those are so much larger than its result.",
+        source="It was set with the published measurements in view, and no fit moves it.",
+    )
+
+    # Memory and overlap.
+    keeps_arrays_on_chip: bool = rule(
+        by_platform(tpu=True, gpu=False, cpu=False),
+        "Small arrays that pass straight from kernel to kernel never go to main memory.",
+        xla_pass="MemorySpaceAssignment",
+    )
+    fuses_plain_attention: bool = rule(
+        by_platform(tpu=True, gpu=False, cpu=False),
+        "A softmax between two matmuls is worked in blocks, if no mask or bias meets its scores.",
+        xla_pass="The TPU's compiler is closed, so the pass has no public name.",
+    )
+    on_chip_array_share: float = guess(
+        0.25,
+        "share",
+        "One array may take so much of the chip's own memory, and all such arrays twice as "
+        "much. Kernels need the rest.",
+        source="It was set with the published measurements in view, and no fit moves it.",
+    )
+    longest_stay_on_chip: int = guess(
+        16,
+        "kernels",
+        "An array stays on the chip only if its last reader comes within so many kernels.",
+        source="It was set with the published measurements in view, and no fit moves it.",
+    )
+    overlaps_transfers: bool = rule(
+        True,
+        "Transfers run beside the kernels that do not depend on them.",
+        xla_pass="LatencyHidingScheduler",
+    )
+    pipelines_transfers: bool = rule(
+        True,
+        "A loop's round moves the weights of the next round, and the results of the last.",
+        xla_pass="CollectivePipeliner",
+    )
+    splits_collective_matmuls: bool = rule(
+        True,
+        "A matmul begins on the first parts of a gather, and a sum on a matmul's first parts.",
+        xla_pass="SpmdPartitioner's windowed einsum",
+    )
+    weights_fetched_ahead: int = guess(
+        2,
+        "arrays",
+        "So many weights may have arrived before they are needed.",
+        source="It was set with the published measurements in view, and no fit moves it.",
+    )
+    small_transfer_bytes: int = guess(
+        4096, "bytes", "A smaller transfer slips in between the packets of others."
+    )

@@ -133,7 +133,16 @@ def test_a_convolution_of_few_channels_packs_its_taps_into_the_matrix_unit():
     assert seconds(8) < seconds(256) / 4
 
 
-def test_a_mask_too_large_for_the_chip_is_read_again_for_each_sequence():
-    scores, mask = array(8, 16, 4096, 4096), array(1, 16, 4096, 4096)
-    shared, own = (tg.estimate(jnp.add, scores, x, device="tpu-v6e") for x in (mask, scores))
-    assert shared.seconds == pytest.approx(own.seconds, rel=0.15)
+@pytest.mark.parametrize("between", [jax.nn.softmax, jax.nn.relu, jnp.tanh])
+def test_what_only_passes_between_two_matmuls_stays_on_the_chip(between):
+    def chained(query, key, value):
+        return between(query @ key.T) @ value
+
+    def also_returned(query, key, value):
+        middle = between(query @ key.T)
+        return middle @ value, middle
+
+    args = [array(8192, 128)] * 3
+    on_chip = tg.estimate(chained, *args, device="tpu-v6e")
+    stored = tg.estimate(also_returned, *args, device="tpu-v6e")
+    assert on_chip.split["memory"] < stored.split["memory"] / 2

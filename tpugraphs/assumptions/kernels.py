@@ -47,11 +47,6 @@ class KernelAssumptions:
         "The host's memory lies beyond a link.",
         source="Any accelerator's data sheet.",
     )
-    rereads_broadcasts: bool = rule(
-        by_platform(tpu=True, gpu=False, cpu=False),
-        "An array that the chip cannot hold is read anew for each entry of an outer broadcast.",
-        xla_pass="The TPU's compiler is closed, so the pass has no public name.",
-    )
 
     # Elementwise ops.
     simple_cost: tuple[float, float] = guess(

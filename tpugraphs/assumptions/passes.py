@@ -81,10 +81,11 @@ class PassAssumptions:
         "Small arrays that pass straight from kernel to kernel never go to main memory.",
         xla_pass="MemorySpaceAssignment",
     )
-    fuses_plain_attention: bool = rule(
+    fuses_chained_matmuls: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),
-        "A softmax between two matmuls is worked in blocks, if no mask or bias meets its scores.",
-        xla_pass="The TPU's compiler is closed, so the pass has no public name.",
+        "A matmul whose result only feeds another matmul is worked in blocks that stay on the "
+        "chip, if no other array meets the result on its way.",
+        xla_pass="The TPU's dot-dot fusion, which the flag xla_tpu_dot_dot_fusion switches.",
     )
     on_chip_array_share: float = guess(
         0.25,

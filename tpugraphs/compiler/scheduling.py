@@ -12,7 +12,7 @@ from tpugraphs.xla.kernels import FREE, Kernel, Schedule
 from tpugraphs.xla.program import Op
 
 _VIEWS = {"broadcast", "reshape", "transpose", "bitcast", "constant"}
-_ON_SCORES = ({*ELEMENTWISE} - {"iota"}) | _VIEWS | {"reduce"}
+_BETWEEN_MATMULS = ({*ELEMENTWISE} - {"iota"}) | _VIEWS | {"reduce"}
 _Needs = dict[Kernel, set[Kernel]]
 
 
@@ -29,8 +29,8 @@ def keep_on_chip(schedule: Schedule, device: Device) -> None:
     limit = device.on_chip_mib * 2**20 * assumed.on_chip_array_share
     last_use = {op: place for place, kernel in enumerate(schedule.kernels) for op in kernel.reads}
     results = {schedule.root, *schedule.root.operands}
-    if assumed.fuses_plain_attention:
-        _keep_scores_on_chip(schedule, results)
+    if assumed.fuses_chained_matmuls:
+        _keep_between_matmuls(schedule, results)
     held: list[tuple[int, float]] = []
     level = 0.0
     for place, kernel in enumerate(schedule.kernels):
@@ -53,8 +53,8 @@ def keep_on_chip(schedule: Schedule, device: Device) -> None:
                 heapq.heappush(held, (last_use[op], size))
 
 
-def _keep_scores_on_chip(schedule: Schedule, results: set[Op]) -> None:
-    """The compiler works `softmax(q @ k.T) @ v` in blocks, if no mask or bias meets the scores."""
+def _keep_between_matmuls(schedule: Schedule, results: set[Op]) -> None:
+    """Keeps `a @ b` on the chip in `f(a @ b) @ c`, if `f` reads no other array."""
     readers = defaultdict(list)
     for kernel in schedule.kernels:
         for op in kernel.reads:
@@ -63,25 +63,24 @@ def _keep_scores_on_chip(schedule: Schedule, results: set[Op]) -> None:
         for op in kernel.outputs if kernel.hero.opcode == "dot" else ():
             is_used_up = all(out.bytes < op.bytes for user in readers[op] for out in user.outputs)
             is_passed_on = is_used_up and op not in results and len(op.shapes) == 1
-            if is_passed_on and _is_plain_attention([kernel, *readers[op]]):
+            if is_passed_on and _is_matmul_chain([kernel, *readers[op]]):
                 op.shapes = (op.shape._replace(space=1),)
 
 
-def _is_plain_attention(kernels: list[Kernel]) -> bool:
-    """Says whether the last matmul's weights come from the first's result and scalars alone."""
+def _is_matmul_chain(kernels: list[Kernel]) -> bool:
+    """Says whether the second matmul has an operand that comes from the first and scalars alone."""
     ops = [op for kernel in kernels for op in kernel.body]
     dots = [op for op in dict.fromkeys(ops) if op.opcode == "dot"]
-    exponentials = [op for op in ops if op.opcode == "exponential"]
-    if len(dots) != 2 or not exponentials:
+    if len(dots) != 2:
         return False
-    scorer, mixer = dots
+    first, second = dots
 
     def operands(op: Op) -> list[Op]:
-        return op.operands if op.opcode in _ON_SCORES and op.shape.elements > 1 else []
+        return op.operands if op.opcode in _BETWEEN_MATMULS and op.shape.elements > 1 else []
 
-    sides = (depth_first([operand], operands) for operand in mixer.operands)
-    sources = [op for side in sides if scorer in side for op in side if not operands(op)]
-    return bool(sources) and all(op is scorer or op.shape.elements <= 1 for op in sources)
+    sides = (depth_first([operand], operands) for operand in second.operands)
+    sources = [op for side in sides if first in side for op in side if not operands(op)]
+    return bool(sources) and all(op is first or op.shape.elements <= 1 for op in sources)
 
 
 def dependencies(kernels: list[Kernel]) -> _Needs:

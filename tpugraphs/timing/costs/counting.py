@@ -1,7 +1,6 @@
 """Counting a kernel's work: the costs of its ops, and the bytes that it moves."""
 
 from collections import defaultdict
-from math import prod
 
 from tpugraphs.base.errors import InputError
 from tpugraphs.compiler import opcodes
@@ -98,8 +97,6 @@ def count_work(kernel: Kernel, cluster: Slice) -> Work:
             for op, share in ops:
                 for shape in op.shapes:
                     _add_bytes(term, shape, share, work)
-    if work.assumed.rereads_broadcasts:
-        _add_rereading(work)
     is_scalar = all(shape.elements <= 1 for op in kernel.outputs for shape in op.shapes)
     is_light = kernel.is_async or (is_scalar and work.bytes < work.assumed.light_kernel_bytes)
     work.terms["launch"] += MICROSECOND * (work.assumed.light_launch_share if is_light else 1)
@@ -131,20 +128,6 @@ def _moved(work: Work) -> list[list[tuple[Op, float]]]:
         kept = max(0, 1 - sum(op.bytes for op in reused) / max(1, kernel.op.bytes))
         writes = [(op, kept) for op, _ in writes]
     return [[(op, share * scale) for op, share in ops] for ops in (reads, writes)]
-
-
-def _add_rereading(work: Work) -> None:
-    """An array that the chip cannot hold is read anew for each entry of an outer broadcast."""
-    device, kernel = work.device, work.kernel
-    for op in kernel.body:
-        source = op.operands[0] if op.opcode == "broadcast" else op
-        while source.opcode in ("reshape", "convert") and source not in kernel.reads:
-            source = source.operands[0]
-        if op.opcode == "broadcast" and source in kernel.reads:
-            spread = (axis for axis in op.proto.dimensions if op.shape.dims[axis] > 1)
-            rounds = prod(op.shape.dims[: min(spread, default=0)]) * work.needed[op]
-            if source.bytes > device.on_chip_mib * 2**20 and rounds > 1:
-                work.terms["reread"] += (rounds - 1) * source.bytes / device.memory_bandwidth
 
 
 def _add_bytes(term: str, shape: Shape, share: float, work: Work) -> None:

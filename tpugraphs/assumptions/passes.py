@@ -94,6 +94,11 @@ class PassAssumptions:
         "much. Kernels need the rest.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
+    on_chip_arrays: float = guess(
+        2,
+        "arrays",
+        "Together, the arrays that stay on the chip may be as large as this many of the largest.",
+    )
     longest_stay_on_chip: int = guess(
         16,
         "kernels",

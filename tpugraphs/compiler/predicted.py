@@ -18,8 +18,9 @@ from tpugraphs.base.errors import warn
 from tpugraphs.compiler.backend import COMPILER_SECONDS, Route, Source, blaming_xla
 from tpugraphs.compiler.fusion import fused
 from tpugraphs.compiler.memory import Buffers, Usage, usage_of
+from tpugraphs.compiler.on_chip import keep_on_chip
 from tpugraphs.compiler.overlap import overlap_transfers
-from tpugraphs.compiler.scheduling import keep_on_chip, scheduled
+from tpugraphs.compiler.scheduling import scheduled
 from tpugraphs.compiler.simplify import regathered, simplified
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla import messages, protos

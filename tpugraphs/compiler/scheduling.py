@@ -1,132 +1,96 @@
-"""The order in which a TPU's compiler would run kernels, and what it would keep on the chip."""
+"""Puts kernels in the order in which a compiler would run them.
 
-import heapq
-from collections import Counter, defaultdict
+This stands for XLA's HloMemoryScheduler. Like its list scheduler, it prefers a kernel that frees
+memory. Otherwise it keeps the program's own order.
+"""
+
+from collections import defaultdict
 
 from tpugraphs.compiler.memory import Buffer, Buffers
-from tpugraphs.compiler.opcodes import ELEMENTWISE
 from tpugraphs.hardware.devices import Device
-from tpugraphs.hardware.tiles import stored_bytes
 from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import FREE, Kernel, Schedule
 from tpugraphs.xla.program import Op
 
-_VIEWS = {"broadcast", "reshape", "transpose", "bitcast", "constant"}
-_BETWEEN_MATMULS = ({*ELEMENTWISE} - {"iota"}) | _VIEWS | {"reduce"}
-_Needs = dict[Kernel, set[Kernel]]
-
 
 def scheduled(schedule: Schedule, device: Device) -> Schedule:
+    """Returns the same kernels in their order. Those in loops and branches are ordered in place."""
     for kernel in schedule.kernels:
         kernel.called = [scheduled(inner, device) for inner in kernel.called]
-    needs = dependencies(schedule.kernels)
-    return Schedule(_freeing_first(schedule, needs, Buffers(device)), schedule.root)
+    order = _ListScheduler(schedule, Buffers(device)).order()
+    return Schedule(order, schedule.root)
 
 
-def keep_on_chip(schedule: Schedule, device: Device) -> None:
-    """Small arrays that pass straight from kernel to kernel never go to main memory."""
-    assumed = device.assumptions
-    limit = device.on_chip_mib * 2**20 * assumed.on_chip_array_share
-    last_use = {op: place for place, kernel in enumerate(schedule.kernels) for op in kernel.reads}
-    results = {schedule.root, *schedule.root.operands}
-    if assumed.fuses_chained_matmuls:
-        _keep_between_matmuls(schedule, results)
-    held: list[tuple[int, float]] = []
-    level = 0.0
-    for place, kernel in enumerate(schedule.kernels):
-        while held and held[0][0] < place:
-            level -= heapq.heappop(held)[1]
-        for inner in kernel.called:
-            keep_on_chip(inner, device)
-        for op in kernel.outputs:
-            size = stored_bytes(op.shape, device)
-            is_passed_on = op in last_use and op not in results and len(op.shapes) == 1
-            is_small = size <= limit and level + size <= 2 * limit
-            if (
-                is_passed_on
-                and is_small
-                and not op.shape.space
-                and last_use[op] - place < assumed.longest_stay_on_chip
-            ):
-                op.shapes = (op.shape._replace(space=1),)
-                level += size
-                heapq.heappush(held, (last_use[op], size))
+def dependencies(kernels: list[Kernel]) -> dict[Kernel, set[Kernel]]:
+    """Returns, for each kernel, the kernels whose results it reads, also through tuples."""
+    producers: dict[Op, set[Kernel]] = {op: {kernel} for kernel in kernels for op in kernel.writes}
+    views = (op for kernel in kernels for op in kernel.reads if op not in producers)
+    for op in depth_first(views, _viewed_operands):
+        if op in producers:
+            continue
+        of_operands = [producers[operand] for operand in _viewed_operands(op)]
+        # Sharing an only operand's set saves copying it for each element of a large tuple.
+        producers[op] = of_operands[0] if len(of_operands) == 1 else set().union(*of_operands)
+    return {kernel: set().union(*(producers[op] for op in kernel.reads)) for kernel in kernels}
 
 
-def _keep_between_matmuls(schedule: Schedule, results: set[Op]) -> None:
-    """Keeps `a @ b` on the chip in `f(a @ b) @ c`, if `f` reads no other array."""
-    readers = defaultdict(list)
-    for kernel in schedule.kernels:
-        for op in kernel.reads:
-            readers[op].append(kernel)
-    for kernel in schedule.kernels:
-        for op in kernel.outputs if kernel.hero.opcode == "dot" else ():
-            is_used_up = all(out.bytes < op.bytes for user in readers[op] for out in user.outputs)
-            is_passed_on = is_used_up and op not in results and len(op.shapes) == 1
-            if is_passed_on and _is_matmul_chain([kernel, *readers[op]]):
-                op.shapes = (op.shape._replace(space=1),)
+def _viewed_operands(op: Op) -> list[Op]:
+    return op.operands if op.opcode in FREE else []
 
 
-def _is_matmul_chain(kernels: list[Kernel]) -> bool:
-    """Says whether the second matmul has an operand that comes from the first and scalars alone."""
-    ops = [op for kernel in kernels for op in kernel.body]
-    dots = [op for op in dict.fromkeys(ops) if op.opcode == "dot"]
-    if len(dots) != 2:
-        return False
-    first, second = dots
+class _ListScheduler:
+    """Keeps the program's order, but runs a kernel as early as it can if that frees memory."""
 
-    def operands(op: Op) -> list[Op]:
-        return op.operands if op.opcode in _BETWEEN_MATMULS and op.shape.elements > 1 else []
+    def __init__(self, schedule: Schedule, buffers: Buffers) -> None:
+        kernels = schedule.kernels
+        self._kernels = kernels
+        self._places = {kernel: place for place, kernel in enumerate(kernels)}
+        self._made = {kernel: buffers.made_by(kernel) for kernel in kernels}
+        temporaries = {buffer for made in self._made.values() for buffer in made}
+        temporaries -= set(buffers(schedule.root))
+        self._reads = {kernel: buffers.read_by(kernel) & temporaries for kernel in kernels}
 
-    sides = (depth_first([operand], operands) for operand in second.operands)
-    sources = [op for side in sides if first in side for op in side if not operands(op)]
-    return bool(sources) and all(op is first or op.shape.elements <= 1 for op in sources)
+        needs = dependencies(kernels)
+        self._unmet_needs = {kernel: len(needs[kernel]) for kernel in kernels}
+        self._followers: dict[Kernel, list[Kernel]] = defaultdict(list)
+        # The inner dictionaries serve as sets that keep their order.
+        self._readers_left: dict[Buffer, dict[Kernel, None]] = defaultdict(dict)
+        for kernel in kernels:
+            for buffer in self._reads[kernel]:
+                self._readers_left[buffer][kernel] = None
+            for needed in needs[kernel]:
+                self._followers[needed].append(kernel)
 
+    def order(self) -> list[Kernel]:
+        """Returns the kernels in the order in which they run."""
+        order: dict[Kernel, None] = {}
+        for next_in_program in self._kernels:
+            stack = [next_in_program]
+            while stack:
+                kernel = stack.pop()
+                if kernel in order:
+                    continue
+                order[kernel] = None
+                urgent = [other for other in self._run(kernel) if self._is_urgent(other)]
+                stack += sorted(urgent, key=self._places.__getitem__, reverse=True)
+        return list(order)
 
-def dependencies(kernels: list[Kernel]) -> _Needs:
-    makers: dict[Op, set[Kernel]] = {op: {kernel} for kernel in kernels for op in kernel.writes}
-    views = (op for kernel in kernels for op in kernel.reads if op not in makers)
-    for op in depth_first(views, lambda op: op.operands if op.opcode in FREE else ()):
-        if op not in makers:
-            found = [makers[operand] for operand in op.operands if op.opcode in FREE]
-            makers[op] = found[0] if len(found) == 1 else set().union(*found)
-    return {kernel: set().union(*(makers[op] for op in kernel.reads)) for kernel in kernels}
+    def _run(self, kernel: Kernel) -> list[Kernel]:
+        """Notes that the kernel has run, and returns those that may have become urgent by it."""
+        affected = list(self._followers[kernel])
+        for follower in affected:
+            self._unmet_needs[follower] -= 1
+        for buffer in self._reads[kernel]:
+            readers = self._readers_left[buffer]
+            del readers[kernel]
+            if len(readers) == 1:
+                affected += readers
+        return affected
 
-
-def _freeing_first(schedule: Schedule, needs: _Needs, buffers: Buffers) -> list[Kernel]:
-    """The program's own order, but a kernel that frees more than it takes runs when it can."""
-    kernels = schedule.kernels
-    made = {kernel: buffers.made_by(kernel) for kernel in kernels}
-    freeable = {buffer for each in made.values() for buffer in each} - {*buffers(schedule.root)}
-    reads = {kernel: buffers.read_by(kernel) & freeable for kernel in kernels}
-    readers: dict[Buffer, dict[Kernel, None]] = defaultdict(dict)
-    followers = defaultdict(list)
-    for kernel in kernels:
-        for buffer in reads[kernel]:
-            readers[buffer][kernel] = None
-        for needed in needs[kernel]:
-            followers[needed].append(kernel)
-    waiting = Counter({kernel: len(needs[kernel]) for kernel in kernels})
-
-    def frees_memory(kernel: Kernel) -> bool:
-        freed = sum(buffer.size for buffer in reads[kernel] if len(readers[buffer]) == 1)
-        return freed >= sum(buffer.size for buffer in made[kernel])
-
-    order: dict[Kernel, None] = {}
-    places = {kernel: place for place, kernel in enumerate(kernels)}
-    for first in kernels:
-        stack = [first]
-        while stack:
-            if (kernel := stack.pop()) in order:
-                continue
-            order[kernel] = None
-            candidates = [*followers[kernel]]
-            for follower in candidates:
-                waiting[follower] -= 1
-            for buffer in reads[kernel]:
-                del readers[buffer][kernel]
-                if len(readers[buffer]) == 1:
-                    candidates += readers[buffer]
-            ready = (each for each in candidates if not waiting[each] and frees_memory(each))
-            stack += sorted(ready, key=places.__getitem__, reverse=True)
-    return list(order)
+    def _is_urgent(self, kernel: Kernel) -> bool:
+        """Says whether the kernel can run, and would free at least as much memory as it takes."""
+        if self._unmet_needs[kernel]:
+            return False
+        last_read = (x for x in self._reads[kernel] if len(self._readers_left[x]) == 1)
+        freed_bytes = sum(buffer.size for buffer in last_read)
+        return freed_bytes >= sum(buffer.size for buffer in self._made[kernel])

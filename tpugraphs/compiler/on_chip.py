@@ -22,7 +22,8 @@ _BETWEEN_MATMULS = (set(ELEMENTWISE) - {"iota"}) | _VIEWS | {"reduce"}
 
 def keep_on_chip(schedule: Schedule, device: Device) -> None:
     """Marks the arrays that stay on the chip, also within loops and branches."""
-    results = {schedule.root, *schedule.root.operands}
+    root = schedule.root
+    results = set(root.operands) if root.opcode == "tuple" else {root}
     if device.assumptions.fuses_chained_matmuls:
         _keep_between_matmuls(schedule.kernels, results)
     _keep_small_arrays(schedule.kernels, results, device)

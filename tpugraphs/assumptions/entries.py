@@ -1,5 +1,10 @@
 """The four sorts of assumption, and how a table declares one.
 
+- A *fact* is what a data sheet, a textbook or XLA's code says.
+- A *rule* is something that a compiler does, and that one of our passes imitates.
+- A *parameter* has a prior, and is fitted to measured times inside each fold.
+- A *guess* is set by hand, and no fit moves it. Its source says whether a measurement was in view.
+
 A table is a frozen dataclass, each of whose fields is made by a function here. A value is the same
 on every platform, unless it is given as `by_platform(...)`.
 """
@@ -11,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 PLATFORMS = ("tpu", "gpu", "cpu")
 
-Labels = Literal["kernels", "steps"]
+LabelSort = Literal["kernels", "steps"]
 _Table = TypeVar("_Table")
 
 
@@ -26,6 +31,9 @@ class Entry(NamedTuple):
 
     Attributes:
         sort: "fact", "rule", "parameter" or "guess".
+        unit: that of its value. It is empty for a switch or a pure number.
+        meaning: whole sentences that can be understood without the other entries.
+        source: where the value comes from. A rule names the XLA pass that it stands for.
         values: its value on each platform. For a parameter, that is the centre of its prior.
         widths: the standard deviation of a parameter's prior on each platform. Where it is 0, the
             parameter plays no part, or is not fitted.
@@ -38,7 +46,7 @@ class Entry(NamedTuple):
     meaning: str
     source: str
     widths: Mapping[str, float] = {}
-    labels: Labels | None = None
+    labels: LabelSort | None = None
 
     def moved(self, platform: str, deviations: float) -> float:
         """Returns a parameter's value, so many standard deviations from its prior's centre.
@@ -67,7 +75,7 @@ def rule(is_on: Any, meaning: str, *, xla_pass: str) -> Any:
 
 
 def parameter(
-    centre: Any, unit: str, meaning: str, *, width: Any, labels: Labels, source: str
+    centre: Any, unit: str, meaning: str, *, width: Any, labels: LabelSort, source: str
 ) -> Any:
     """Declares a number that is fitted to labels, within each fold, from a prior."""
     values = _on_each_platform(centre)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Self
 
 from tpugraphs.assumptions.algorithms import AlgorithmAssumptions
-from tpugraphs.assumptions.entries import Entry, Labels, entries_of, table_for
+from tpugraphs.assumptions.entries import Entry, LabelSort, entries_of, table_for
 from tpugraphs.assumptions.intervals import IntervalAssumptions
 from tpugraphs.assumptions.kernels import KernelAssumptions
 from tpugraphs.assumptions.passes import PassAssumptions
@@ -41,7 +41,7 @@ def default_assumptions(platform: str) -> Assumptions:
 
 
 @cache
-def fitted_parameters(platform: str, labels: Labels) -> dict[str, Entry]:
+def fitted_parameters(platform: str, labels: LabelSort) -> dict[str, Entry]:
     """Returns the parameters that such labels move on this platform, by name."""
     entries = entries_of(Assumptions).items()
     return {

@@ -125,9 +125,9 @@ def crossval(
     keywords: dict[str, Any] = {"steps": steps, "folds": folds, "only": only or (), "out": out}
     measured = inputs.profiles(**vars(learning))
     if measured:
-        from tpugraphs.timing.learning import measurements, training
+        from tpugraphs.timing.learning import profiled, training
 
-        workloads = measurements.workloads_of(measured, inputs.device)
+        workloads = profiled.workloads_of(measured, inputs.device)
         programs = training.crossval(workloads, seeds=seeds or 1, **keywords)
         profiles.report(programs, "left out", as_json)
         return

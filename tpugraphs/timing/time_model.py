@@ -14,9 +14,10 @@ from tpugraphs.gnn.run_folder import claimed
 from tpugraphs.gnn.task import require_seed
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.machine import DeviceLike
-from tpugraphs.timing.learning import fitting, storage
-from tpugraphs.timing.learning.measurements import workloads_of
+from tpugraphs.timing.learning import storage
+from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.learning.training import Training, fitted, fitted_in
+from tpugraphs.timing.model.choosing import model_for
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.reports import evaluation
 
@@ -27,7 +28,15 @@ class TimeModel:
     """Predicts how long kernels take, on each device that it has learned about.
 
     For any other device it answers as the pretrained model does. `TimeModel.pretrained()` knows
-    TPUs and GPUs, and `tpugraphs calibrate` makes one that knows this machine.
+    TPUs and GPUs, and `tpugraphs calibrate` makes a model that knows your own machine. Pass a model
+    to `tg.estimate` or `tg.compare` as `model=`.
+
+    Examples:
+        >>> import tpugraphs as tg
+        >>> model = tg.TimeModel.pretrained()
+        >>> "tpu-v6e" in model.devices
+        True
+        >>> model.update("traces").save("my-model")  # doctest: +SKIP
     """
 
     def __init__(self, devices: Mapping[str, DeviceModel] | None = None) -> None:
@@ -35,12 +44,19 @@ class TimeModel:
 
     @classmethod
     def load(cls, folder: StrPath) -> Self:
-        """Reads a folder that `save`, `tpugraphs calibrate` or `tpugraphs train` wrote."""
+        """Reads a saved model.
+
+        Args:
+            folder: a folder that `save`, `tpugraphs calibrate` or `tpugraphs train` wrote.
+
+        Returns:
+            The model, with the assumptions that it was fitted with.
+        """
         return cls(storage.read(Path(folder).expanduser()))
 
     @classmethod
     def pretrained(cls) -> Self:
-        """The model in the package. Its card says what it was checked on."""
+        """Returns the model that comes with the package. Its card says what it was checked on."""
         return cls(_pretrained())
 
     @classmethod
@@ -57,36 +73,49 @@ class TimeModel:
         overwrite: bool = False,
         resume: bool = False,
     ) -> Self:
-        """A model that has learned from these profiles, and from nothing else but `init`.
+        """Fits a model to these profiles, from scratch unless `init` is given.
 
         Args:
-            profiles: as for `load_profiles`.
-            device: for profiles that do not name theirs, as in "tpu-v5p:2x2x1".
-            steps: of the network's training. By default, in proportion to the kernels.
+            profiles: files, folders or `Profile`s, as `load_profiles` takes them.
+            device: the device of the profiles that do not name theirs, as in "tpu-v5p:2x2x1".
+            steps: how long the network is trained. By default this grows with the kernels.
             seed: fixes all that is random.
-            progress: shows a progress bar.
-            init: a model to continue from, which is not changed.
-            out, overwrite, resume: as for `tg.train`. With a folder, a run has checkpoints and a
-                log, and the model is saved there.
+            progress: whether to show a progress bar.
+            init: a model to continue from. It is not changed.
+            out: a folder for checkpoints, a log and the finished model.
+            overwrite: whether to replace what is in `out`.
+            resume: whether to continue a run that was stopped in `out`.
+
+        Returns:
+            The new model.
         """
         if steps is not None and steps < 1:
             raise InputError(f"steps is {steps}. Give 1 or more.")
         require_seed(seed)
+        training = Training(steps, seed, progress)
         with claimed(out, resume, overwrite) as folder:
             workloads = workloads_of(load_profiles(profiles, progress=progress), device)
             start = None
             if init:
-                devices = (each.cluster.device for each in workloads)
-                start = init._devices | {own.name: device_model(init, own) for own in devices}
-            job = workloads, Training(steps, seed, progress), start
-            return cls(fitted_in(folder, *job) if folder else fitted(*job))
+                devices = [workload.cluster.device for workload in workloads]
+                start = init._devices | {x.name: device_model(init, x) for x in devices}
+            if folder:
+                return cls(fitted_in(folder, workloads, training, start))
+            return cls(fitted(workloads, training, start))
 
     def update(
         self, profiles: ProfileSource, *, device: DeviceLike | None = None, progress: bool = False
     ) -> Self:
-        """Learns from these profiles too, in place, and returns itself. One is enough.
+        """Learns from these profiles too, in place. One profile is enough.
 
-        The arguments are those of `train`.
+        Args:
+            profiles: files, folders or `Profile`s, as `load_profiles` takes them. A profile from
+                `Estimate.measured` scales all times on its device.
+            device: the device of the profiles that do not name theirs.
+            progress: whether to show a progress bar.
+
+        Returns:
+            The model itself.
         """
         self._devices = self.train(profiles, device=device, progress=progress, init=self)._devices
         return self
@@ -94,32 +123,50 @@ class TimeModel:
     def evaluate(
         self, profiles: ProfileSource, *, device: DeviceLike | None = None
     ) -> pd.DataFrame:
-        """Predicted beside measured seconds, with a row for each timed kernel."""
-        programs = compared(self, profiles, device)
-        return pd.DataFrame({"program": x["name"], **row} for x in programs for row in x["kernels"])
+        """Sets the model's predictions beside the times in these profiles.
+
+        Args:
+            profiles: files, folders or `Profile`s, as `load_profiles` takes them.
+            device: the device of the profiles that do not name theirs.
+
+        Returns:
+            A table with a row for each timed kernel. Among its columns are the `program`, the
+            predicted `seconds` and the `measured_seconds`.
+        """
+        rows = []
+        for program in compared(self, profiles, device):
+            rows += [{"program": program["name"], **kernel} for kernel in program["kernels"]]
+        return pd.DataFrame(rows)
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
-        """Writes no name, path or other text of any profile."""
+        """Writes the model. It holds no name, path or other text of any profile.
+
+        Args:
+            folder: where to write it.
+            overwrite: whether to replace a model that is there.
+        """
         storage.write(Path(folder).expanduser(), self._devices, overwrite)
 
     @property
     def devices(self) -> dict[str, int]:
-        """How many programs it has learned from, by device."""
+        """How many programs the model has learned from, by the name of their device."""
         return {name: model.programs for name, model in self._devices.items() if model.programs}
 
     def __repr__(self) -> str:
         return f"TimeModel({self.devices})"
 
 
-def as_time_model(given: TimeModel | StrPath | None) -> TimeModel:
-    if isinstance(given, str | Path):
-        return TimeModel.load(given)
-    if not isinstance(given, TimeModel | None):
-        raise InputError(f"model is a {type(given).__name__}. Give a TimeModel, or its folder.")
-    return given or TimeModel.pretrained()
+def as_time_model(model: TimeModel | StrPath | None) -> TimeModel:
+    """Returns the model that a user's `model=` means. None means the pretrained one."""
+    if isinstance(model, str | Path):
+        return TimeModel.load(model)
+    if not isinstance(model, TimeModel | None):
+        raise InputError(f"model is a {type(model).__name__}. Give a TimeModel, or its folder.")
+    return model or TimeModel.pretrained()
 
 
 def warn_if_uncalibrated(model: TimeModel, device: Device) -> None:
+    """Warns if the device is a CPU or an unknown GPU, of which the model has no measurements."""
     if device.name in ("cpu", "gpu") and not device_model(model, device).programs:
         warn(
             f"The model knows no measurements of this {device.platform.upper()}, so the time is "
@@ -128,15 +175,17 @@ def warn_if_uncalibrated(model: TimeModel, device: Device) -> None:
 
 
 def device_model(model: TimeModel, device: Device) -> DeviceModel:
-    return fitting.model_for(device, model._devices, _pretrained())
+    """Returns the part of the model that answers for the device, or else the pretrained one's."""
+    return model_for(device, model._devices, _pretrained())
 
 
 def compared(
     model: TimeModel, profiles: ProfileSource, device: DeviceLike | None
 ) -> list[evaluation.Compared]:
-    workloads = workloads_of(load_profiles(profiles), device)
+    """Returns the predicted and the measured times of each profile."""
     return [
-        evaluation.compared(device_model(model, each.cluster.device), each) for each in workloads
+        evaluation.compared(device_model(model, workload.cluster.device), workload)
+        for workload in workloads_of(load_profiles(profiles), device)
     ]
 
 

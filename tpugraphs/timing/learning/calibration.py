@@ -25,7 +25,7 @@ from tpugraphs.measuring.profiling import measured
 from tpugraphs.measuring.runnable import Runnable, runnable
 from tpugraphs.programs.families import FAMILIES, generated
 from tpugraphs.timing.learning import fitting, storage
-from tpugraphs.timing.learning.measurements import workloads_of
+from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.learning.training import Training, fitted
 from tpugraphs.timing.reports.evaluation import compared, summary
 

@@ -1,4 +1,8 @@
-"""Fitting all of a device's model but its network: the roofline before, and the rest after."""
+"""Fits all of a device's model to timed kernels, but for its network.
+
+The roofline is fitted first, and the network then learns what it misses. After that come the
+neighbours, the factors for a whole call, and the interval.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -10,20 +14,25 @@ from numpy.typing import ArrayLike
 from scipy import optimize, sparse
 
 from tpugraphs.assumptions.fits import fit_assumptions
-from tpugraphs.assumptions.table import default_assumptions, fitted_parameters
-from tpugraphs.hardware.devices import Device, known_devices
+from tpugraphs.assumptions.table import Assumptions, default_assumptions, fitted_parameters
 from tpugraphs.timing.learning.measurements import Measurements
 from tpugraphs.timing.learning.roofline_fit import fit_platform, refit
 from tpugraphs.timing.model.device_model import CallFactors, DeviceModel, TrainedNetwork
-from tpugraphs.timing.model.gpu_features import generation_of
 from tpugraphs.timing.model.neighbours import Neighbours
 from tpugraphs.timing.model.workload import Workload
 
+# These are the workloads to learn from, and those to leave out.
 Split = tuple[list[Workload], list[Workload]]
 
 
 class Fit(NamedTuple):
-    """A device's model with its roofline fitted. The `left_out` only set its interval."""
+    """A device's model with its roofline fitted, ready for its network to be trained.
+
+    Attributes:
+        model: the model so far.
+        measured: what it learns from.
+        left_out: programs that serve only to measure its interval.
+    """
 
     model: DeviceModel
     measured: Measurements
@@ -31,153 +40,174 @@ class Fit(NamedTuple):
 
     @property
     def learnable(self) -> np.ndarray:
-        """The kinds of kernel that a new network should learn from. One that it has is kept."""
-        chosen = np.flatnonzero((self.measured.shares > 0) & self.measured.is_known)
-        return (
-            chosen[:0]
-            if self.model.network
-            or len(chosen) < fit_assumptions(self.model.platform).fewest_kernels
-            else chosen
-        )
+        """The rows of the kernels that a new network should learn from.
+
+        There are none if the model has a network already, or if they would be too few.
+        """
+        rows = np.flatnonzero((self.measured.shares > 0) & self.measured.is_known)
+        are_enough = len(rows) >= fit_assumptions(self.model.platform).fewest_kernels
+        return rows if are_enough and not self.model.network else rows[:0]
 
 
-def from_scratch(parts: Mapping[str, Split]) -> tuple[dict[str, DeviceModel], dict[str, Fit]]:
-    """The model of each platform, for its devices without measurements, and each device's fit."""
-    measured = {name: Measurements(kept) for name, (kept, _) in parts.items()}
-    models: dict[str, DeviceModel] = {}
-    for platform in dict.fromkeys(each.platform for each in measured.values()):
-        labels = {name: each.labels for name, each in measured.items() if each.platform == platform}
-        rooflines = fit_platform(platform, labels)
-        models |= {
-            name: DeviceModel(platform, roofline, default_assumptions(platform))
-            for name, roofline in rooflines.items()
-        }
-    return models, {name: Fit(models[name], measured[name], parts[name][1]) for name in parts}
+def from_scratch(splits: Mapping[str, Split]) -> tuple[dict[str, DeviceModel], dict[str, Fit]]:
+    """Fits the rooflines of these devices, and the parameters of their kernels' costs.
+
+    Returns:
+        A model for each device and for each platform, and the fit of each device. A platform's
+        model serves its devices that have no measurements.
+    """
+    by_platform: dict[str, dict[str, Measurements]] = {}
+    for name, (kept, _) in splits.items():
+        by_platform.setdefault(kept[0].platform, {})[name] = Measurements(kept)
+
+    models = {}
+    fits = {}
+    for platform, devices in by_platform.items():
+        assumptions = _fit_parameters(platform, devices)
+        recounted = {name: devices[name].assuming(assumptions) for name in devices}
+        labels = {name: measured.labels for name, measured in recounted.items()}
+        for name, roofline in fit_platform(platform, labels).rooflines.items():
+            models[name] = DeviceModel(platform, roofline, assumptions)
+        for name, measured in recounted.items():
+            _, left_out = splits[name]
+            fits[name] = Fit(models[name], measured, left_out)
+    return models, {name: fits[name] for name in splits}
 
 
 def of_all_gpus(workloads: Sequence[Workload]) -> Fit:
-    """Their roofline stays near the expected, to hold for kernels that were not measured."""
+    """Fits one roofline to the kernels of several kinds of GPU, which will share a network."""
     kept, left_out = split(workloads)
-    measured, model = Measurements(kept), DeviceModel.untrained("gpu")
+    measured = Measurements(kept)
+    model = DeviceModel.untrained("gpu")
     roofline = refit(model.roofline, measured.labels, fit_assumptions("gpu").shared_gpu_width)
     return Fit(replace(model, roofline=roofline), measured, left_out)
 
 
 def from_model(model: DeviceModel, workloads: Sequence[Workload]) -> Fit:
+    """Moves a model's roofline towards further measurements. Its assumptions stay as they are."""
     settings = fit_assumptions(model.platform)
     workloads = [workload.assuming(model.assumptions) for workload in workloads]
     kept, left_out = (workloads, []) if model.network else split(workloads)
     measured = Measurements(kept)
+
+    # The roofline need explain only what the network's factors leave.
     factors, _ = model.network_factors(measured)
     labels = measured.labels._replace(counts=measured.labels.counts @ sparse.diags_array(factors))
-    spread = settings.update_width if model.programs else settings.first_update_width
-    # The network's own labels hold the roofline nearly still.
-    roofline = refit(
-        model.roofline,
-        labels,
-        spread * settings.update_width_under_network if model.network else spread,
-    )
+    prior_width = settings.update_width if model.programs else settings.first_update_width
+    if model.network:
+        prior_width *= settings.update_width_under_network
+    roofline = refit(model.roofline, labels, prior_width)
     return Fit(replace(model, roofline=roofline), measured, left_out)
 
 
 def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
-    """With the new network, if there is one, and as neighbours the kernels that it cannot learn."""
+    """Completes a model with its new network, if it has one, and with its neighbours."""
     model, measured, left_out = fit
+    settings = fit_assumptions(model.platform)
     is_neighbour = measured.shares > 0
     if network:
         model = replace(model, network=network, neighbours=Neighbours.nothing())
-        is_neighbour &= ~measured.is_known if left_out else True
-    neighbours = model.neighbours.followed_by(
-        _neighbours(model, measured, is_neighbour), model.assumptions
+        if left_out:
+            # A network with so much to learn from needs help only with work that is not counted.
+            is_neighbour &= ~measured.is_known
+    added = _neighbours(model, measured, is_neighbour)
+    is_fresh = not model.programs or bool(left_out)
+    model = replace(
+        model,
+        neighbours=model.neighbours.followed_by(added, model.assumptions),
+        programs=model.programs + len(measured.workloads),
     )
-    is_first = not model.programs or bool(left_out)
-    model = replace(model, neighbours=neighbours, programs=model.programs + len(measured.workloads))
-    if model.platform != "tpu" and (is_first or not model.network):  # A TPU's clock is its own.
-        model = replace(model, call=_fitted_call(model, measured.workloads))
-    if len(errors := log_errors(model, left_out)) < fit_assumptions(model.platform).fewest_errors:
+
+    if settings.times_calls_on_the_host and (is_fresh or not model.network):
+        model = replace(model, call=_fit_call_factors(model, measured.workloads))
+
+    errors = log_errors(model, left_out)
+    if len(errors) < settings.fewest_errors:
         return model
-    return replace(model, spread=spread_of(errors, model.platform))
+    return replace(model, spread=half_width_of(errors, model.platform))
 
 
-def spread_of(errors: ArrayLike, platform: str) -> float:
-    """A quantile that covers 80% of new programs, and not only of these."""
+def half_width_of(errors: ArrayLike, platform: str) -> float:
+    """Returns the size of error that 80% of new programs should stay within.
+
+    This is split conformal prediction: the quantile is raised a little, since the errors are few.
+    """
     sizes = np.abs(errors)
-    return float(
-        np.quantile(sizes, min(1, fit_assumptions(platform).coverage * (1 + 1 / len(sizes))))
-    )
+    level = fit_assumptions(platform).coverage * (1 + 1 / len(sizes))
+    return float(np.quantile(sizes, min(1, level)))
 
 
 def log_errors(model: DeviceModel, workloads: Sequence[Workload]) -> list[float]:
-    return [np.log(model.predict(each).total / each.seconds) for each in workloads if each.seconds]
+    """Returns the logarithm of predicted over measured time, for the workloads that have one."""
+    return [
+        np.log(model.predict(workload).total / workload.seconds)
+        for workload in workloads
+        if workload.seconds
+    ]
 
 
 def split(workloads: Sequence[Workload], fewest: int | None = None) -> Split:
-    """Those to learn from and those to leave out. Profiles of one name stay together."""
-    settings = fit_assumptions(workloads[0].cluster.device.platform)
-    names = sorted({each.name for each in workloads if each.seconds}, key=_shuffled)
-    left_out = (
-        {*names[: round(len(names) * settings.left_out_share)]}
-        if len(names) >= (fewest or settings.fewest_programs)
-        else ()
-    )
+    """Leaves some programs out, if there are at least `fewest`. Those of one name stay together."""
+    settings = fit_assumptions(workloads[0].platform)
+    names = sorted({workload.name for workload in workloads if workload.seconds}, key=_shuffled)
+    if len(names) < (fewest or settings.fewest_programs):
+        return list(workloads), []
+    left_out = set(names[: round(len(names) * settings.left_out_share)])
     kept = [workload for workload in workloads if workload.name not in left_out]
     return kept, [workload for workload in workloads if workload.name in left_out]
 
 
 def _shuffled(name: str) -> bytes:
-    """A key that sorts names at random, and alike on every machine."""
+    """Returns a key that sorts names at random, and alike on every machine."""
     return hashlib.sha256(name.encode(errors="replace")).digest()
 
 
-def _neighbours(model: DeviceModel, measured: Measurements, chosen: np.ndarray) -> Neighbours:
-    factors = model.network_factors(measured)[0] if chosen.any() else 1
+def _fit_parameters(platform: str, devices: Mapping[str, Measurements]) -> Assumptions:
+    """Returns the platform's table, with the parameters of kernels' costs fitted."""
+    table = default_assumptions(platform)
+    names = list(fitted_parameters(platform, "kernels"))
+    if not names:
+        return table
+    labels = {device: measured.labels for device, measured in devices.items()}
+    slopes = {device: measured.term_slopes for device, measured in devices.items()}
+    offsets = fit_platform(platform, labels, slopes).parameter_offsets
+    return table.moved(platform, dict(zip(names, offsets.tolist(), strict=True)))
+
+
+def _neighbours(model: DeviceModel, measured: Measurements, is_chosen: np.ndarray) -> Neighbours:
+    """Returns the chosen kernels, each with its measured time less the network's correction."""
+    factors = np.ones(len(is_chosen))
+    if is_chosen.any():
+        factors, _ = model.network_factors(measured)
     predicted = model.roofline.seconds(measured.terms) * factors
     seconds = measured.seconds(predicted, model.roofline.dispatch) / factors
     weights = np.where(measured.is_timed, 1, measured.shares)
-    columns = measured.points, measured.terms, seconds, weights
-    return Neighbours(*(column[chosen].astype(np.float32) for column in columns))
+    columns = (measured.points, measured.terms, seconds, weights)
+    return Neighbours(*(column[is_chosen].astype(np.float32) for column in columns))
 
 
-def _fitted_call(model: DeviceModel, workloads: Sequence[Workload]) -> CallFactors:
+def _fit_call_factors(model: DeviceModel, workloads: Sequence[Workload]) -> CallFactors:
+    """Fits the factors to the times of whole calls, under a prior that is centred on today's."""
     settings = fit_assumptions(model.platform)
-    timed = [(each, model.predict(each).profiled) for each in workloads if each.seconds]
-    calls = [(profiled, each.exposure(profiled), each.seconds) for each, profiled in timed]
+    assumed = model.assumptions
+    calls = []
+    for workload in workloads:
+        if workload.seconds:
+            profiled = model.predict(workload).profiled
+            calls.append((profiled, workload.exposure(profiled), workload.seconds))
 
-    def residuals(factors: np.ndarray) -> np.ndarray:
-        call, errors = CallFactors(*factors), []
-        for profiled, exposure, seconds in calls:
-            in_kernels = call.unprofiled(profiled, model.assumptions) @ exposure
-            whole = in_kernels + call.overhead(
-                in_kernels, model.roofline.dispatch, model.assumptions
-            )
-            errors.append(np.log(whole / seconds))
-        return np.append(np.array(errors) / settings.call_noise, factors - model.call)
+    def residuals(values: np.ndarray) -> np.ndarray:
+        factors = CallFactors(*values)
+        errors = []
+        for profiled, exposure, measured_seconds in calls:
+            in_kernels = factors.unprofiled(profiled, assumed) @ exposure
+            overhead = factors.overhead(in_kernels, model.roofline.dispatch, assumed)
+            errors.append(np.log((in_kernels + overhead) / measured_seconds))
+        return np.append(np.array(errors) / settings.call_noise, values - model.call)
 
-    bounds = [*[settings.least_call_factor] * 3, 0], np.inf
-    found = optimize.least_squares(residuals, model.call, bounds=bounds, loss="soft_l1", ftol=1e-5)
-    return CallFactors(*found.x.tolist())
-
-
-def model_for(device: Device, *sources: Mapping[str, DeviceModel]) -> DeviceModel:
-    """The first that has learned of the device, or else the last of its platform."""
-    shared = [models[device.platform] for models in sources if device.platform in models]
-    own = [models[device.name] for models in sources if device.name in models]
-    model = [*own, *shared[::-1], DeviceModel.untrained(device.platform)][0]
-    if not own and model.steps and device.platform == "gpu":
-        return replace(model, steps=model.steps._replace(sustained=_sustained(device, sources[-1])))
-    is_whole = model.steps or not shared or device.platform != "tpu"  # Others have their `call`.
-    if is_whole:
-        return model
-    names = fitted_parameters(device.platform, "steps")
-    of_steps = {name: getattr(shared[-1].assumptions, name) for name in names}
-    assumptions = replace(model.assumptions, **of_steps)
-    return replace(model, steps=shared[-1].steps, assumptions=assumptions)
-
-
-def _sustained(device: Device, models: Mapping[str, DeviceModel]) -> float:
-    """As for a measured card of its generation."""
-    for name, other in known_devices().items():
-        steps = models[name].steps if name in models else None
-        if steps and generation_of(other) == generation_of(device):
-            return steps.sustained
-    return 1
+    least = settings.least_call_factor
+    lowest = CallFactors(small=least, large=least, dispatch=least, waking=0)
+    solution = optimize.least_squares(
+        residuals, model.call, bounds=(lowest, np.inf), loss="soft_l1", ftol=1e-5
+    )
+    return CallFactors(*solution.x.tolist())

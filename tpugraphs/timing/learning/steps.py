@@ -1,181 +1,223 @@
-"""Learning from whole steps, of which only the time is known.
+"""Learns from whole steps, of which only the time is known.
 
-Steps of one name are a *group*, as of one model from one source. They share their faults, so a
-group counts for less than its rows, and is left out whole.
+Steps of one name are a *group*, such as those of one model on one device from one source. They
+share their faults, so a group counts for less than its rows, and is left out whole.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize
 
+from tpugraphs.assumptions.entries import entries_of
 from tpugraphs.assumptions.fits import fit_assumptions
-from tpugraphs.assumptions.table import fitted_parameters
+from tpugraphs.assumptions.passes import PassAssumptions
+from tpugraphs.assumptions.table import Assumptions, fitted_parameters
 from tpugraphs.hardware.devices import known_devices
 from tpugraphs.hardware.roofline import NAMES, Roofline
-from tpugraphs.timing.learning.fitting import log_errors, spread_of
-from tpugraphs.timing.learning.measurements import by_device
-from tpugraphs.timing.learning.roofline_fit import Labels, by_offset, certainty
+from tpugraphs.timing.learning.fitting import half_width_of, log_errors
+from tpugraphs.timing.learning.roofline_fit import offset_maps
 from tpugraphs.timing.learning.task import Models
 from tpugraphs.timing.model.device_model import DeviceModel, Steps
 from tpugraphs.timing.model.gpu_features import generation_of
 from tpugraphs.timing.model.workload import Workload
 
+# This takes a step through our compiler's passes again, under another table.
+Replan = Callable[[Workload, Assumptions], Workload]
+
+# Slopes are found by finite differences. A coefficient's logarithm moves by this much.
+_COEFFICIENT_STEP = 1e-4
+# A parameter may be a threshold or a whole number, which a small step would not move. So it moves
+# by this many standard deviations of its prior.
+_PARAMETER_STEP = 1.0
+
+
+class KernelFit(NamedTuple):
+    """What timed kernels have taught, which is the prior of a fit to steps.
+
+    Attributes:
+        models: by device, and by platform for its other devices.
+        information: how firmly each device's kernels hold its roofline. See `information_of`.
+    """
+
+    models: Models
+    information: Mapping[str, np.ndarray]
+
 
 class StepFit:
-    """Moves the parameters of steps, and one platform's rooflines.
+    """Fits one platform's models to any subset of some steps.
 
-    A step's time is nearly linear in all of those, so its slopes are found once for all folds.
+    Three things move: the rooflines, as far as their kernels leave room; for each generation of
+    GPUs, the slowdown from its limit of power; and the table's parameters of steps. The unknowns
+    are their offsets, in that order, each in standard deviations of its prior.
+
+    The logarithm of a step's time is nearly linear in all of them. So the slopes are found once,
+    and the fit of each fold is a small linear problem.
+
+    Args:
+        steps: the steps that may be learned from.
+        prior: the models before any step.
+        replan: without it, the parameters of our compiler's passes stay as they are.
     """
 
     def __init__(
-        self, steps: Sequence[Workload], models: Models, labels: Mapping[str, Labels]
+        self, steps: Sequence[Workload], prior: KernelFit, replan: Replan | None = None
     ) -> None:
-        groups = by_device(steps)
-        self.steps = [step for own in groups.values() for step in own]
-        self.groups = np.array([step.name for step in self.steps])
-        self._platform = platform = steps[0].cluster.device.platform
+        platform = steps[0].platform
+        self.steps = list(steps)
+        self.groups = np.array([step.name for step in steps])
+        self._platform = platform
         self._settings = fit_assumptions(platform)
         self._parameters = fitted_parameters(platform, "steps")
-        self._shared = models.get(platform) or DeviceModel.untrained(platform)
-        others = [name for name in models if name.startswith(f"{platform}-")]
-        self._models = {name: models.get(name, self._shared) for name in [*groups, *others]}
+        self._replan = replan
 
-        found = [self._models[step.cluster.device.name].predict(step) for step in self.steps]
-        seconds = np.array([step.seconds for step in self.steps], float)
-        self._ratios = np.array([each.total for each in found]) / seconds
-        self._parts = np.array([[each.matmul_share, 1 - each.matmul_share] for each in found])
-        by_device_name = [
-            np.reshape(
-                [_slopes(step, own) for step in groups.get(name, ())],
-                (-1, len(NAMES) + len(self._parameters)),
-            )
-            for name, own in self._models.items()
-        ]
-        rooflines = by_offset(platform, [each[:, : len(NAMES)] for each in by_device_name])
-        shares = np.vstack(by_device_name)[:, len(NAMES) :]
-        # Cards of one generation are held back alike by their limit of power. TPUs have none.
-        of_steps = [generation_of(step.cluster.device) for step in self.steps]
-        self._generations = sorted({*of_steps} - {""})
-        sustained = np.array([[own == each for each in self._generations] for own in of_steps])
-        sustained = sustained * self._ratios[:, None] * self._settings.sustained_width
-        self._slopes = np.hstack(
-            [rooflines / seconds[:, None], sustained, shares / seconds[:, None]]
-        )
-        if self._shared.network:  # It was trained on that roofline, which must then stay.
-            labels = {
-                x: own._replace(weights=own.weights * self._settings.network_label_weight)
-                for x, own in labels.items()
-            }
-        known = certainty(
-            platform, [(own.roofline, labels.get(name)) for name, own in self._models.items()]
-        )
-        self._certainty = linalg.block_diag(
-            known, np.eye(len(self._generations) + len(self._parameters))
-        )
+        of_platform = prior.models.get(platform) or DeviceModel.untrained(platform)
+        devices = {step.cluster.device.name for step in steps}
+        devices |= {name for name in prior.models if name.startswith(f"{platform}-")}
+        self._priors = {name: prior.models.get(name, of_platform) for name in sorted(devices)}
+        self._priors[platform] = of_platform
+        self._maps = offset_maps(platform, sorted(devices))
+        self._generations = sorted({generation_of(step.cluster.device) for step in steps} - {""})
 
-    def models(self, chosen: np.ndarray) -> Models:
-        """Of every device, and of their platform, from these of the `steps` alone."""
-        offsets, errors = self._offsets(chosen), np.zeros(len(chosen))
-        for group in np.unique(self.groups[chosen]):
-            is_left_out = self.groups == group
-            errors[is_left_out] = self._errors(self._offsets(chosen & ~is_left_out))[is_left_out]
-        of_parameters = offsets[-len(self._parameters) :].tolist()
-        deviations = dict(zip(self._parameters, of_parameters, strict=True))
-        assumptions = self._shared.assumptions.moved(self._platform, deviations)
-        learned = Steps(_spreads(self._parts[chosen], errors[chosen], self._platform))
+        log_errors, matmul_shares, jacobian = zip(*map(self._linearise, steps), strict=True)
+        self._log_errors = np.array(log_errors)
+        self._matmul_shares = np.array(matmul_shares)
+        self._jacobian = np.array(jacobian)
+        self._prior_precision = self._precision_of(prior.information)
 
-        # The platform is as a further device, with no offsets of its own.
-        count, models = len(self._models) + 1, {}
-        of_rooflines, of_generations = np.split(
-            offsets[: -len(self._parameters)], [count * len(NAMES)]
-        )
-        sustained = dict(
-            zip(self._generations, 1 + of_generations * self._settings.sustained_width, strict=True)
-        )
-        padded = np.pad(of_rooflines, (0, len(NAMES)))
-        moves = (by_offset(self._platform, [np.eye(len(NAMES))] * count) @ padded).reshape(
-            count, -1
-        )
-        devices = Counter(step.cluster.device.name for step in compress(self.steps, chosen))
-        for (name, own), move in zip(
-            [*self._models.items(), (self._platform, self._shared)], moves, strict=True
-        ):
-            roofline, programs = Roofline(own.roofline.logs + move), own.programs + devices[name]
+    def models(self, is_taught: np.ndarray) -> Models:
+        """Returns a model of every device and of the platform, taught by these of the `steps`."""
+        of_rooflines, of_generations, of_parameters = self._parts(self._offsets(is_taught))
+        offsets = dict(zip(self._parameters, of_parameters.tolist(), strict=True))
+        assumptions = self._priors[self._platform].assumptions.moved(self._platform, offsets)
+        slowdowns = 1 + of_generations * self._settings.sustained_width
+        sustained = dict(zip(self._generations, slowdowns.tolist(), strict=True))
+        half_widths = self._half_widths(is_taught)
+        step_counts = Counter(step.cluster.device.name for step in compress(self.steps, is_taught))
+
+        models = {}
+        for name, prior in self._priors.items():
             device = known_devices().get(name)
-            factor = float(sustained.get(generation_of(device), 1)) if device else 1
-            steps = learned._replace(sustained=factor)
+            generation = generation_of(device) if device else ""
             models[name] = replace(
-                own, roofline=roofline, programs=programs, steps=steps, assumptions=assumptions
+                prior,
+                roofline=Roofline(prior.roofline.logs + self._maps[name] @ of_rooflines),
+                assumptions=assumptions,
+                programs=prior.programs + step_counts[name],
+                steps=Steps(half_widths, sustained=sustained.get(generation, 1)),
             )
         return models
 
-    def _errors(self, offsets: np.ndarray) -> np.ndarray:
-        return np.log(self._ratios) + self._slopes @ offsets / self._ratios
+    def _linearise(self, step: Workload) -> tuple[float, float, np.ndarray]:
+        """Returns a step's log error, its share of plain matmuls, and the error's slopes."""
+        assert step.seconds
+        device = step.cluster.device
+        model = self._priors[device.name]
+        counted = step.assuming(model.assumptions)
+        prediction = model.predict(counted)
 
-    def _offsets(self, chosen: np.ndarray) -> np.ndarray:
-        """By least squares, in which a row weighs less the further it lies off."""
-        sizes = Counter(self.groups[chosen].tolist())
-        weights = (
-            np.array(
-                [
-                    sizes[name] ** (self._settings.group_weight_power - 1)
-                    for name in self.groups[chosen]
-                ]
-            )
-            / self._settings.step_noise**2
-        )
-        slopes, errors = (
-            (self._slopes / self._ratios[:, None])[chosen],
-            np.log(self._ratios)[chosen],
-        )
-        offsets, prior = np.zeros(slopes.shape[1]), self._certainty.T @ self._certainty
-        for _ in range(self._settings.reweighting_rounds):
-            own = weights / np.hypot(1, (errors + slopes @ offsets) / self._settings.step_noise)
-            offsets = -linalg.solve(
-                prior + slopes.T * own @ slopes, slopes.T * own @ errors, assume_a="pos"
-            )
-        # No kernel runs faster within a step, and no parameter falls below 0.
-        entries = self._parameters.values()
-        at_zero = [
-            -entry.values[self._platform] / entry.widths[self._platform] for entry in entries
+        exposed = counted.exposed(prediction.timeline)
+        by_coefficient = _roofline_slopes(model.roofline, counted.terms) @ exposed
+        is_of_generation = np.equal(self._generations, generation_of(device))
+        by_parameter = [
+            self._seconds_if_moved(step, model, name) / prediction.total - 1
+            for name in self._parameters
         ]
-        least = np.append(np.zeros(len(self._generations)), at_zero)
-        return np.append(offsets[: -len(least)], np.maximum(offsets[-len(least) :], least))
+        slopes = [
+            by_coefficient @ self._maps[device.name] / prediction.total,
+            is_of_generation * self._settings.sustained_width,
+            np.divide(by_parameter, _PARAMETER_STEP),
+        ]
+        log_error = np.log(prediction.total / step.seconds)
+        return log_error, prediction.matmul_share, np.concatenate(slopes)
 
+    def _seconds_if_moved(self, step: Workload, model: DeviceModel, parameter: str) -> float:
+        table = model.assumptions.moved(self._platform, {parameter: _PARAMETER_STEP})
+        if self._replan and parameter in entries_of(PassAssumptions):
+            step = self._replan(step, table)
+        return replace(model, assumptions=table).predict(step).total
 
-def _spreads(parts: np.ndarray, errors: np.ndarray, platform: str) -> tuple[float, float]:
-    """Plain matmuls are known best, so an interval grows with the share of all other work."""
-    usual = optimize.nnls(parts, np.abs(errors))[0].clip(
-        fit_assumptions(platform).least_step_half_width
-    )
-    matmuls, others = usual * spread_of(errors / (parts @ usual), platform)
-    return float(matmuls), float(others)
+    def _precision_of(self, information: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Returns the precision of the offsets, from their priors and from the kernels' labels."""
+        # A network was trained on its roofline's errors, so that roofline must nearly stay.
+        is_held = bool(self._priors[self._platform].network)
+        weight = self._settings.network_label_weight if is_held else 1
+        of_rooflines = np.eye(self._maps[self._platform].shape[1])
+        for name, matrix in self._maps.items():
+            if name in information and name != self._platform:
+                of_rooflines += weight * matrix.T @ information[name] @ matrix
+        of_others = np.eye(len(self._generations) + len(self._parameters))
+        return linalg.block_diag(of_rooflines, of_others)
 
+    def _parts(self, offsets: np.ndarray) -> list[np.ndarray]:
+        """Splits the offsets into those of the rooflines, the generations and the parameters."""
+        roofline_count = self._maps[self._platform].shape[1]
+        return np.split(offsets, [roofline_count, roofline_count + len(self._generations)])
 
-def _slopes(step: Workload, model: DeviceModel) -> np.ndarray:
-    """Returns those of its seconds by the roofline's logarithms, and by the parameters."""
-    step = step.assuming(model.assumptions)
-    found, roofline = model.predict(step), model.roofline
-    exposed = step.exposure(found.seconds) * found.seconds
-    moved = [
-        Roofline(roofline.logs + change).seconds(step.terms) for change in np.eye(len(NAMES)) * 1e-4
-    ]
-    by_coefficient = np.log(moved / roofline.seconds(step.terms)) / 1e-4 @ exposed
-    names = fitted_parameters(model.platform, "steps")
-    tables = (model.assumptions.moved(model.platform, {name: 1 / 2}) for name in names)
-    totals = np.array([replace(model, assumptions=table).predict(step).total for table in tables])
-    return np.append(by_coefficient, 2 * (totals - found.total))
+    def _offsets(self, is_taught: np.ndarray) -> np.ndarray:
+        """Minimises a pseudo-Huber loss and the Gaussian prior, by reweighted least squares."""
+        noise = self._settings.step_noise
+        groups = self.groups[is_taught].tolist()
+        group_sizes = Counter(groups)
+        sizes = np.array([group_sizes[group] for group in groups], float)
+        weights = sizes ** (self._settings.group_weight_power - 1) / noise**2
+        jacobian = self._jacobian[is_taught]
+        errors = self._log_errors[is_taught]
+
+        offsets = np.zeros(jacobian.shape[1])
+        for _ in range(self._settings.reweighting_rounds):
+            # A row weighs less the further it lies off.
+            row_weights = weights / np.hypot(1, (errors + jacobian @ offsets) / noise)
+            weighted = jacobian.T * row_weights
+            precision = self._prior_precision + weighted @ jacobian
+            offsets = -linalg.solve(precision, weighted @ errors, assume_a="pos")
+
+        # No kernel runs faster within a step than alone, and no parameter falls below 0.
+        of_rooflines, of_generations, of_parameters = self._parts(offsets)
+        at_zero = [
+            -entry.values[self._platform] / entry.widths[self._platform]
+            for entry in self._parameters.values()
+        ]
+        return np.concatenate(
+            [of_rooflines, np.maximum(of_generations, 0), np.maximum(of_parameters, at_zero)]
+        )
+
+    def _half_widths(self, is_taught: np.ndarray) -> tuple[float, float]:
+        """Returns the interval's half-width for the time in plain matmuls, and for the rest.
+
+        They come from each group's errors when it is left out. Plain matmuls are known best, so an
+        interval grows with the share of all other work.
+        """
+        errors = np.zeros(len(self.steps))
+        for group in np.unique(self.groups[is_taught]):
+            is_left_out = self.groups == group
+            offsets = self._offsets(is_taught & ~is_left_out)
+            errors[is_left_out] = (self._log_errors + self._jacobian @ offsets)[is_left_out]
+        errors = errors[is_taught]
+        shares = np.column_stack([self._matmul_shares, 1 - self._matmul_shares])[is_taught]
+
+        typical, _ = optimize.nnls(shares, np.abs(errors))
+        typical = typical.clip(self._settings.least_step_half_width)
+        of_matmuls, of_others = typical * half_width_of(errors / (shares @ typical), self._platform)
+        return float(of_matmuls), float(of_others)
 
 
 def corrected(model: DeviceModel, workloads: Sequence[Workload]) -> DeviceModel:
-    """By a user's own steps: the device's times are scaled to suit all that it has been given."""
-    steps, errors = model.steps or Steps(), log_errors(model, workloads)
+    """Scales a device's times by the geometric mean of its errors on all of a user's own steps."""
+    steps = model.steps or Steps()
+    errors = log_errors(model, workloads)
     count = steps.corrections + len(errors)
-    steps = steps._replace(
-        scale=steps.scale * float(np.exp(-sum(errors) / count)), corrections=count
-    )
+    scale = steps.scale * float(np.exp(-sum(errors) / count))
+    steps = steps._replace(scale=scale, corrections=count)
     return replace(model, steps=steps, programs=model.programs + len(errors))
+
+
+def _roofline_slopes(roofline: Roofline, terms: np.ndarray) -> np.ndarray:
+    """Returns the slopes of the kernels' log times, as `[coefficients, kernels]`."""
+    steps = np.eye(len(NAMES)) * _COEFFICIENT_STEP
+    moved = [Roofline(roofline.logs + step).seconds(terms) for step in steps]
+    return np.log(moved / roofline.seconds(terms)) / _COEFFICIENT_STEP

@@ -1,4 +1,4 @@
-"""Training time models on profiled workloads, and judging them on programs that are left out."""
+"""Trains time models on profiled workloads, and judges them on programs that are left out."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpugraphs.assumptions.entries import PLATFORMS
 from tpugraphs.assumptions.fits import fit_assumptions
+from tpugraphs.assumptions.table import fitted_parameters
 from tpugraphs.base.cache import key_of
 from tpugraphs.base.files import StrPath, locked
 from tpugraphs.gnn.folds import Folds, split_programs
@@ -17,23 +19,27 @@ from tpugraphs.gnn.trainer import Trainer
 from tpugraphs.timing.learning import fitting, storage
 from tpugraphs.timing.learning.fitting import Fit
 from tpugraphs.timing.learning.measurements import by_device
-from tpugraphs.timing.learning.roofline_fit import Labels
-from tpugraphs.timing.learning.steps import StepFit, corrected
+from tpugraphs.timing.learning.roofline_fit import information_of
+from tpugraphs.timing.learning.steps import KernelFit, StepFit, corrected
 from tpugraphs.timing.learning.task import Models, TimeTask
+from tpugraphs.timing.model.choosing import model_for
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.timing.reports.evaluation import Compared, compared
 
-_MOST_LEFT_SINGLY, _FOLDS = 10, 5
+# Cross-validation leaves out one program at a time, unless there are more than so many.
+_MOST_PROGRAMS_LEFT_SINGLY = 10
+_DEFAULT_FOLDS = 5
 
 
 class Training(NamedTuple):
-    """As the arguments of `TimeModel.train`."""
+    """How the networks are trained. The fields are the arguments of `TimeModel.train`."""
 
     steps: int | None = None
     seed: int = 0
     progress: bool = False
 
     def run(self, fits: Mapping[str, Fit], folder: Path | None = None) -> Models:
+        """Trains a network for each fit that has kernels enough, and returns whole models."""
         return Trainer(TimeTask(fits, self.steps, self.seed), folder).run(self.progress)
 
 
@@ -43,53 +49,70 @@ def fitted(
     init: Models | None = None,
     folder: Path | None = None,
 ) -> Models:
-    """By device: from the `init` model of each, or else from scratch."""
-    groups = by_device(each for each in workloads if not each.is_step)
-    steps = [each for each in workloads if each.is_step]
+    """Returns a model for each device, continued from `init` or else fitted from scratch."""
+    profiled = by_device(workload for workload in workloads if not workload.is_step)
+    steps = [workload for workload in workloads if workload.is_step]
     if init is None:
-        models, labels = from_kernels(groups, training, folder)
-        # Many groups teach a new model about a whole platform. Other steps correct their devices.
-        for platform in ("tpu", "gpu"):
-            own = [step for step in steps if step.cluster.device.platform == platform]
-            if len({step.name for step in own}) >= fit_assumptions(platform).fewest_step_groups:
-                models |= StepFit(own, models, labels).models(np.ones(len(own), bool))
-                steps = [step for step in steps if step not in own]
+        models, steps = _taught_by_steps(from_kernels(profiled, training, folder), steps)
     else:
-        fits = {name: fitting.from_model(init[name], own) for name, own in groups.items()}
+        fits = {name: fitting.from_model(init[name], profiled[name]) for name in profiled}
         models = init | training.run(fits, folder)
-    for name, own in by_device(steps).items():
-        models[name] = corrected(fitting.model_for(own[0].cluster.device, models), own)
+    for name, of_device in by_device(steps).items():
+        models[name] = corrected(model_for(of_device[0].cluster.device, models), of_device)
     return models
 
 
 def from_kernels(
-    groups: Mapping[str, list[Workload]], training: Training, folder: Path | None = None
-) -> tuple[Models, dict[str, Labels]]:
-    """From scratch, and the labels of each device. Several kinds of GPU share one model."""
-    cards = [name for name in groups if name.startswith("gpu")]
-    cards = cards if len(cards) > 1 else []
-    parts = {name: fitting.split(own) for name, own in groups.items() if name not in cards}
-    models, fits = fitting.from_scratch(parts)
+    workloads: Mapping[str, list[Workload]], training: Training, folder: Path | None = None
+) -> KernelFit:
+    """Fits models from scratch to each device's workloads. Several kinds of GPU share one model."""
+    cards = [name for name in workloads if name.startswith("gpu")]
+    if len(cards) == 1:
+        cards = []
+    splits = {name: fitting.split(workloads[name]) for name in workloads if name not in cards}
+    models, fits = fitting.from_scratch(splits)
     if cards:
-        fits["gpu"] = fitting.of_all_gpus([each for name in cards for each in groups[name]])
+        of_all_cards = [workload for name in cards for workload in workloads[name]]
+        fits["gpu"] = fitting.of_all_gpus(of_all_cards)
     models |= training.run(fits, folder)
-    labels = {name: fit.measured.labels for name, fit in fits.items()}
+
+    information = {
+        name: information_of(fit.model.roofline, fit.measured.labels) for name, fit in fits.items()
+    }
     for name in cards:
-        models[name] = replace(shared := models["gpu"], programs=len(groups[name]))
-        labels[name] = labels["gpu"]
-    if cards and "gpu" not in cards:  # On a card that was not measured, its interval is a guess.
-        models["gpu"] = replace(shared, programs=0, spread=None)
-    return models, labels
+        models[name] = replace(models["gpu"], programs=len(workloads[name]))
+        information[name] = information["gpu"]
+    if cards and "gpu" not in cards:
+        # This model is for cards that were not measured, so its interval is a guess.
+        models["gpu"] = replace(models["gpu"], programs=0, spread=None)
+    return KernelFit(models, information)
+
+
+def _taught_by_steps(prior: KernelFit, steps: list[Workload]) -> tuple[Models, list[Workload]]:
+    """Fits each platform that has groups enough, and returns the models and the unused steps."""
+    models = dict(prior.models)
+    unused = []
+    for platform in PLATFORMS:
+        of_platform = [step for step in steps if step.platform == platform]
+        groups = {step.name for step in of_platform}
+        are_enough = len(groups) >= fit_assumptions(platform).fewest_step_groups
+        if are_enough and fitted_parameters(platform, "steps"):
+            models |= StepFit(of_platform, prior).models(np.ones(len(of_platform), bool))
+        else:
+            unused += of_platform
+    return models, unused
 
 
 def fitted_in(
     folder: RunFolder, workloads: Sequence[Workload], training: Training, init: Models | None
 ) -> Models:
-    """With checkpoints and a log. The folder can be shared, so it names no program."""
-    start = init and key_of(*(own.checksum for own in init.values()))
-    settings = {"the steps": training.steps, "the seed": training.seed, "the init model": start}
+    """Does as `fitted`, but with checkpoints and a log in the folder, and saves the result."""
+    init_key = key_of(*(model.checksum for model in init.values())) if init else init
+    settings = {"the steps": training.steps, "the seed": training.seed, "the init model": init_key}
+    # The folder may be shared with others, so a checksum stands in for each program's name.
+    programs = [(workload.checksum, workload.checksum) for workload in workloads]
     return folder.complete(
-        RunRequest(settings=settings, training=[(each.checksum,) * 2 for each in workloads]),
+        RunRequest(settings=settings, training=programs),
         partial(fitted, workloads, training, init, folder.path),
         partial(storage.write, folder.path),
         partial(storage.read, folder.path),
@@ -99,10 +122,10 @@ def fitted_in(
 def left_out(
     workloads: Sequence[Workload], excluded: Collection[Workload], training: Training
 ) -> list[Compared]:
-    """No pretrained weights take part."""
-    unseen = {*excluded}
-    models = fitted([each for each in workloads if each not in unseen], training)
-    return [compared(fitting.model_for(each.cluster.device, models), each) for each in excluded]
+    """Judges models on the `excluded`, after fitting them from scratch to the other workloads."""
+    unseen = set(excluded)
+    models = fitted([workload for workload in workloads if workload not in unseen], training)
+    return [compared(model_for(workload.cluster.device, models), workload) for workload in excluded]
 
 
 def crossval(
@@ -113,15 +136,18 @@ def crossval(
     only: Collection[str],
     out: StrPath | None,
 ) -> list[Compared]:
-    """The arguments are those of the command."""
+    """Judges each program by models that never saw it. The arguments are the command's flags."""
 
     def judge(names: list[str], seed: int) -> list[Compared]:
-        excluded = [each for each in workloads if each.name in names]
+        excluded = [workload for workload in workloads if workload.name in names]
         return left_out(workloads, excluded, Training(steps, seed, progress=True))
 
-    names = {each.name for each in workloads}
-    groups = split_programs(names, folds or (_FOLDS if len(names) > _MOST_LEFT_SINGLY else None))
+    names = {workload.name for workload in workloads}
+    if not folds and len(names) > _MOST_PROGRAMS_LEFT_SINGLY:
+        folds = _DEFAULT_FOLDS
+    groups = split_programs(names, folds or None)
+    checksums = [workload.checksum for workload in workloads]
     with locked(out) as folder:
-        data, plan = [each.checksum for each in workloads], Folds(groups, only, folder)
-        runs = plan.runs(judge, Compared, range(seeds), {"steps": steps}, data)
+        plan = Folds(groups, only, folder)
+        runs = plan.runs(judge, Compared, range(seeds), {"steps": steps}, checksums)
         return [program for _, _, programs in runs for program in programs]

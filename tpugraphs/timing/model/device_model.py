@@ -1,4 +1,8 @@
-"""The time model of one device: a roofline, and the corrections that measurements have taught."""
+"""The time model of one device: a roofline, and the corrections that measurements have taught.
+
+A kernel's time is that of the roofline, times a network's correction, times a correction from the
+measured kernels that are most like it. Each correction fades where it has no measurements.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +14,7 @@ import numpy as np
 from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.base.arrays import checksum
 from tpugraphs.hardware.matrix_unit import Matmul
-from tpugraphs.hardware.roofline import Roofline
+from tpugraphs.hardware.roofline import UNITS, Roofline
 from tpugraphs.timing.costs.work import Work
 from tpugraphs.timing.model import gpu_features
 from tpugraphs.timing.model.features import KernelGraph, graphs_of
@@ -19,6 +23,8 @@ from tpugraphs.timing.model.neighbours import Coverage, Neighbours
 from tpugraphs.timing.model.network import Architecture, corrections
 from tpugraphs.timing.model.timeline import Timeline
 from tpugraphs.timing.model.workload import Workload
+
+_MATRIX_UNIT = list(UNITS).index("matrix")
 
 
 class DistinctKernels(Protocol):
@@ -35,14 +41,16 @@ class DistinctKernels(Protocol):
 
 
 class CallFactors(NamedTuple):
-    """Factors from kernels' times to a whole call's, where the host takes part in it.
+    """Factors from the profiled times of kernels to the time of a call that is not profiled.
 
-    A profiler inflates small kernels, a CPU runs some side by side, and the host has to wake.
+    They matter where the host takes part in a call. A profiler inflates small kernels, a CPU runs
+    some kernels side by side, and the host has to wake up at the end.
 
     Attributes:
-        small, large: of a kernel's profiled time.
-        dispatch: of the roofline's.
-        waking: of the first `waking_seconds`, which a longer call pays again.
+        small: the factor on the profiled time of a very small kernel.
+        large: the factor on that of a large kernel.
+        dispatch: the factor on the roofline's time for starting a program.
+        waking: the share of its first `waking_seconds` that a call pays a second time.
     """
 
     small: float = 1
@@ -51,28 +59,32 @@ class CallFactors(NamedTuple):
     waking: float = 0
 
     def unprofiled(self, seconds: np.ndarray, assumed: Assumptions) -> np.ndarray:
-        return seconds * (
-            self.large + (self.small - self.large) / (1 + seconds / assumed.small_kernel_seconds)
-        )
+        """Returns the times that kernels with these profiled times take without a profiler."""
+        excess = (self.small - self.large) / (1 + seconds / assumed.small_kernel_seconds)
+        return seconds * (self.large + excess)
 
     def overhead(self, in_kernels: float, dispatch: float, assumed: Assumptions) -> float:
+        """Returns the seconds that a call takes beyond the seconds `in_kernels`."""
         return self.dispatch * dispatch + self.waking * min(in_kernels, assumed.waking_seconds)
 
 
 class TrainedNetwork(NamedTuple):
+    """A network that corrects the roofline, and where the kernels lie that it learned from."""
+
     architecture: Architecture
     weights: dict[str, np.ndarray]
     coverage: Coverage
 
 
 class Steps(NamedTuple):
-    """What whole steps have taught.
+    """What whole steps have taught, beyond the roofline and the assumptions that they moved.
 
     Attributes:
-        spreads: of the errors on groups that were left out: for the time in plain matmuls,
-            and for the rest. None if there were too few.
-        scale, corrections: the factor that a user's own steps call for, and how many those were.
-        sustained: how much longer a GPU's kernels take within a step than timed alone.
+        spreads: the interval's half-width for the time in plain matmuls, and for the rest. Both
+            come from groups of steps that were left out. It is None if there were too few.
+        scale: the factor that a user's own steps call for.
+        corrections: how many steps the user has given.
+        sustained: how much longer a GPU's kernels take within a step than when timed alone.
     """
 
     spreads: tuple[float, float] | None = None
@@ -82,15 +94,16 @@ class Steps(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Of a workload. Arrays are by kind of kernel.
+    """The predicted time of a workload. Arrays have an entry for each distinct kernel.
 
     Attributes:
         profiled: the seconds that a profiler would show.
-        seconds: those in a call that is not profiled.
-        is_recalled: a kernel like it was measured, so its cost is not unknown.
-        overhead: the seconds of the call beside its kernels.
-        matmul_share: of the kernels' time, in plain matmuls that the matrix unit bounds.
-        spread: the whole lies within this of `total` in 80% of cases, as a logarithm.
+        seconds: the seconds in a call that is not profiled.
+        is_recalled: whether a kernel like it was measured, so that its cost is not unknown.
+        timeline: when each kernel runs.
+        overhead: the seconds of the call outside its kernels.
+        matmul_share: the share of the kernels' time in matmuls that the matrix unit limits.
+        spread: the half-width of the 80% interval of `total`, as a logarithm.
     """
 
     profiled: np.ndarray
@@ -103,6 +116,7 @@ class Prediction(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The seconds of the whole call."""
         return self.timeline.seconds + self.overhead
 
     @property
@@ -112,7 +126,20 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DeviceModel:
-    """`programs` counts those that it has learned from, and `spread` is that of any left out."""
+    """Predicts the time of workloads on one device, or on any unmeasured device of a platform.
+
+    Attributes:
+        platform: "tpu", "gpu" or "cpu".
+        roofline: the analytic model, with its fitted coefficients.
+        assumptions: the table that it was fitted with.
+        network: corrects the roofline, if there were kernels enough to train one.
+        neighbours: measured kernels, which correct others that are like them.
+        call: turns the times of kernels into that of a call.
+        programs: how many programs it has learned from.
+        spread: the half-width of the 80% interval on programs that were left out, as a logarithm.
+            It is None if there were too few.
+        steps: what whole steps have taught, if any have.
+    """
 
     platform: str
     roofline: Roofline
@@ -126,97 +153,137 @@ class DeviceModel:
 
     @classmethod
     def untrained(cls, platform: str) -> "DeviceModel":
+        """Returns the model before any fit, with every number at the centre of its prior."""
         return cls(platform, Roofline.expected(platform), default_assumptions(platform))
 
     @cached_property
     def checksum(self) -> str:
         weights = self.network.weights if self.network else {}
-        steps = np.array(self.steps.scale if self.steps else 1)
+        scale = np.array(self.steps.scale if self.steps else 1)
         table = np.frombuffer(repr(self.assumptions).encode(), np.uint8)
-        return checksum(
-            [self.roofline.logs, table, steps, self.neighbours.seconds, *weights.values()]
-        )
+        arrays = [self.roofline.logs, table, scale, self.neighbours.seconds, *weights.values()]
+        return checksum(arrays)
 
     def predict(self, workload: Workload) -> Prediction:
+        """Returns the time of each kernel, their timeline, and the interval of the whole."""
         assumed = self.assumptions
         workload = workload.assuming(assumed)
         factors, trust = self.network_factors(workload)
-        recalled, sureness = self.neighbours.recall(workload.points, self.roofline, assumed)
-        profiled = self.roofline.seconds(workload.terms) * factors * np.exp(recalled)
-        steps = self.steps or Steps()
-        stated = np.array([work.kernel.stated for work in workload.works], float)
-        step_share = min(1, workload.runs @ workload.counts / assumed.kernels_of_a_step)
-        scale = steps.scale * steps.sustained**step_share
+        log_factors, sureness = self.neighbours.recall(workload.points, self.roofline, assumed)
+        profiled = self.roofline.seconds(workload.terms) * factors * np.exp(log_factors)
         if self.platform == "gpu" and not self.programs:
             # What the network has learned from other cards cannot take this one beyond its peak.
             profiled = np.maximum(profiled, [work.matrix_seconds for work in workload.works])
-        seconds = np.where(
-            np.isnan(stated), self.call.unprofiled(profiled, assumed) * scale, stated
-        )
+        seconds = self._seconds_in_a_call(workload, profiled)
         timeline = workload.timeline(seconds, assumed)
 
-        spreads = np.full(
-            len(seconds),
-            assumed.measured_half_width if self.programs else assumed.unmeasured_half_width,
-        )
-        if self.spread is not None:
-            measured = hypot(self.spread, assumed.drift)
-            spreads += (trust if self.network else sureness) * (measured - spreads)
-        else:
-            spreads += sureness * (assumed.recalled_half_width - spreads)
         exposed = workload.exposed(timeline)
-        weights = exposed / max(exposed.sum(), 1e-30)
-        is_matrix_bound = self.roofline.by_unit(workload.terms).argmax(axis=1) == 0
-        is_matmul = [isinstance(work.product, Matmul) for work in workload.works]
-        matmul_share = weights @ (is_matrix_bound & np.array(is_matmul, bool))
-        if steps.spreads:
-            step_spread = np.dot(steps.spreads, [matmul_share, 1 - matmul_share])
-            spreads += step_share * (step_spread - spreads)
-        is_unchecked = np.array([work.is_unchecked for work in workload.works], bool) & np.isnan(
-            stated
-        )
-        spreads += (
-            is_unchecked * (1 - sureness) * np.maximum(0, assumed.unchecked_half_width - spreads)
-        )
-        spread = spreads @ weights if exposed.any() else assumed.unmeasured_half_width
+        shares = exposed / max(exposed.sum(), 1e-30)
+        matmul_share = shares @ self._is_plain_matmul(workload)
+        half_width = assumed.unmeasured_half_width
+        if exposed.any():
+            half_width = self._half_widths(workload, trust, sureness, matmul_share) @ shares
 
-        cluster = workload.cluster
-        overhead = self.call.overhead(timeline.seconds, self.roofline.dispatch, assumed)
-        overhead += (
-            timeline.seconds * assumed.loss_per_doubling * log2(cluster.size / cluster.joined)
-        )
-        is_recalled = sureness > assumed.recalled_sureness
         return Prediction(
-            profiled, seconds, is_recalled, timeline, overhead, matmul_share, float(spread)
+            profiled=profiled,
+            seconds=seconds,
+            is_recalled=sureness > assumed.recalled_sureness,
+            timeline=timeline,
+            overhead=self._overhead(workload, timeline.seconds),
+            matmul_share=matmul_share,
+            spread=float(half_width),
         )
 
     def network_factors(self, kernels: DistinctKernels) -> tuple[np.ndarray, np.ndarray]:
-        """The network's correction of each kind, and how far it was trusted."""
-        logs, trust = np.zeros(len(kernels.works)), np.zeros(len(kernels.works))
-        if self.network:
-            architecture, weights, coverage = self.network
-            trust = coverage.familiarity(kernels.points, self.assumptions)
-            trust[is_told_by_sizes(kernels.works, architecture)] = 1
-            trust *= [not (work.unknown or work.is_unchecked) for work in kernels.works]
-            if len(asked := np.flatnonzero(trust > self.assumptions.least_trust)):
-                graphs = graphs_among(kernels, asked, architecture)
-                logs[asked] = corrections(architecture, weights, graphs)
-        return np.exp(trust * logs), trust
+        """Returns the network's factor on each kernel, and how far it was trusted, from 0 to 1."""
+        count = len(kernels.works)
+        if not self.network:
+            return np.ones(count), np.zeros(count)
+        architecture, weights, coverage = self.network
+        trust = coverage.familiarity(kernels.points, self.assumptions)
+        trust[is_told_by_sizes(kernels.works, architecture)] = 1
+        trust *= [not (work.unknown or work.is_unchecked) for work in kernels.works]
+
+        log_factors = np.zeros(count)
+        trusted = np.flatnonzero(trust > self.assumptions.least_trust)
+        if len(trusted):
+            graphs = graphs_among(kernels, trusted, architecture)
+            log_factors[trusted] = corrections(architecture, weights, graphs)
+        return np.exp(trust * log_factors), trust
+
+    def _seconds_in_a_call(self, workload: Workload, profiled: np.ndarray) -> np.ndarray:
+        """A time that the user has stated for a kernel stands as it is."""
+        steps = self.steps or Steps()
+        scale = steps.scale * steps.sustained ** _step_likeness(workload)
+        predicted = self.call.unprofiled(profiled, self.assumptions) * scale
+        stated = _stated_seconds(workload)
+        return np.where(np.isnan(stated), predicted, stated)
+
+    def _overhead(self, workload: Workload, in_kernels: float) -> float:
+        """Returns the seconds for starting the program, and for waiting on the slowest host."""
+        cluster = workload.cluster
+        doublings = log2(cluster.size / cluster.joined)
+        starting = self.call.overhead(in_kernels, self.roofline.dispatch, self.assumptions)
+        return starting + in_kernels * self.assumptions.loss_per_doubling * doublings
+
+    def _is_plain_matmul(self, workload: Workload) -> np.ndarray:
+        busiest_unit = self.roofline.by_unit(workload.terms).argmax(axis=1)
+        is_matmul = np.array([isinstance(work.product, Matmul) for work in workload.works], bool)
+        return (busiest_unit == _MATRIX_UNIT) & is_matmul
+
+    def _half_widths(
+        self, workload: Workload, trust: np.ndarray, sureness: np.ndarray, matmul_share: float
+    ) -> np.ndarray:
+        """Returns each kernel's half-width: a guess, moved towards what measurements support."""
+        assumed = self.assumptions
+        guess = assumed.measured_half_width if self.programs else assumed.unmeasured_half_width
+        half_widths = np.full(len(workload.works), guess)
+
+        if self.spread is None:
+            half_widths += sureness * (assumed.recalled_half_width - half_widths)
+        else:
+            familiarity = trust if self.network else sureness
+            half_widths += familiarity * (hypot(self.spread, assumed.drift) - half_widths)
+
+        if self.steps and self.steps.spreads:
+            of_steps = np.dot(self.steps.spreads, [matmul_share, 1 - matmul_share])
+            half_widths += _step_likeness(workload) * (of_steps - half_widths)
+
+        is_unchecked = np.array([work.is_unchecked for work in workload.works], bool)
+        is_unchecked &= np.isnan(_stated_seconds(workload))
+        widening = np.maximum(0, assumed.unchecked_half_width - half_widths)
+        return half_widths + is_unchecked * (1 - sureness) * widening
 
 
 def is_told_by_sizes(works: list[Work], architecture: Architecture) -> np.ndarray:
-    """Such kernels need no coverage, since their sizes were measured over their whole range."""
-    kinds = {*architecture.kinds} - {"fusion"}
-    return np.array([bool(kinds) and gpu_features.kind_of(work) in kinds for work in works], bool)
+    """Says which kernels are of a category whose sizes were measured over their whole range.
+
+    The network is trusted on those wherever they lie.
+    """
+    categories = set(architecture.kinds) - {"fusion"}
+    if not categories:
+        return np.zeros(len(works), bool)
+    return np.array([gpu_features.kind_of(work) in categories for work in works], bool)
 
 
 def graphs_among(
-    kernels: DistinctKernels, chosen: np.ndarray, architecture: Architecture
+    kernels: DistinctKernels, rows: np.ndarray, architecture: Architecture
 ) -> list[KernelGraph]:
-    works = [kernels.works[kind] for kind in chosen]
+    """Returns the network's inputs for the kernels in these rows."""
+    works = [kernels.works[row] for row in rows]
     if architecture.generations:
         return gpu_features.graphs_of(works, architecture.generations)
-    further = kernels.program_features[chosen]
+    kernel_features = kernels.program_features[rows]
     if architecture.sees_loops:
-        further = np.hstack([further, [*map(loop_features, works)]])
-    return graphs_of(works, further)
+        kernel_features = np.hstack([kernel_features, [loop_features(work) for work in works]])
+    return graphs_of(works, kernel_features)
+
+
+def _step_likeness(workload: Workload) -> float:
+    """Returns 1 for a program that runs as many kernels as a step, and less in proportion."""
+    return min(1, workload.runs @ workload.counts / workload.assumptions.kernels_of_a_step)
+
+
+def _stated_seconds(workload: Workload) -> np.ndarray:
+    """Returns NaN where the user has stated no time."""
+    return np.array([work.kernel.stated for work in workload.works], float)

@@ -1,13 +1,15 @@
-"""A program's kernels with their work and their counts: all that a time model reads."""
+"""A program's kernels with their work and their counts, which is all that a time model reads."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tpugraphs.assumptions.table import Assumptions, default_assumptions
+from tpugraphs.assumptions.fits import fit_assumptions
+from tpugraphs.assumptions.table import Assumptions, default_assumptions, fitted_parameters
 from tpugraphs.base.arrays import checksum
 from tpugraphs.base.cache import key_of
 from tpugraphs.data.profiles.profile import Profile
@@ -20,15 +22,24 @@ from tpugraphs.timing.model.features import PROGRAM_WIDTH, points_of
 from tpugraphs.timing.model.timeline import Timeline, Walk
 from tpugraphs.xla.kernels import Kernel, Schedule
 
+# A slope is found by moving a parameter this many standard deviations of its prior.
+_PARAMETER_STEP = 0.25
+
 
 @dataclass(eq=False)
 class Workload:
-    """Kernels that do the same work equally often are of one *kind*, and are predicted once.
+    """The kernels of one program on one slice of devices.
+
+    A model's layers repeat the same few kernels. Those that do the same work equally often count
+    as one *distinct kernel*, which is predicted once. Arrays have a row for each distinct kernel.
 
     Attributes:
-        kinds: the kind of each kernel that may run.
-        works, runs: for each kind.
-        profile: what was measured of it, if anything.
+        cluster: the devices that the program runs on.
+        schedule: its kernels in their order.
+        kinds: the row of each kernel that may run.
+        works: the work of each distinct kernel.
+        runs: how often each kernel of a row runs in one call of the program.
+        profile: what was measured of the program, if anything.
     """
 
     cluster: Slice
@@ -39,58 +50,14 @@ class Workload:
     profile: Profile | None = None
     _last_recount: "Workload | None" = field(default=None, init=False)
 
-    def assuming(self, assumptions: Assumptions) -> "Workload":
-        """Returns the same kernels in the same order, with their work counted under this table."""
-        if assumptions == self.cluster.device.assumptions:
-            return self
-        if not self._last_recount or self._last_recount.cluster.device.assumptions != assumptions:
-            cluster = self.cluster.assuming(assumptions)
-            recounted = {work: count_work(work.kernel, cluster) for work in {*self.works}}
-            works = [recounted[work] for work in self.works]
-            self._last_recount = replace(self, cluster=cluster, works=works)
-        return self._last_recount
-
-    @cached_property
-    def terms(self) -> np.ndarray:
-        return np.reshape([[*work.terms.values()] for work in self.works], (-1, len(TERMS)))
-
-    @cached_property
-    def points(self) -> np.ndarray:
-        return points_of(self.works, self.terms)
-
-    @cached_property
-    def counts(self) -> np.ndarray:
-        """How many kernels are of each kind."""
-        return np.bincount([*self.kinds.values()], minlength=len(self.works))
-
-    @cached_property
-    def program_features(self) -> np.ndarray:
-        """What tells whether a kernel finds its data in a cache, and the processor to itself."""
-        sizes = np.array([work.padded_bytes for work in self.works])
-        columns: list[ArrayLike] = [self.runs, len(self.kinds), sizes @ self.counts, self.counts]
-        return np.log1p(np.stack(np.broadcast_arrays(*columns), 1)).reshape(-1, PROGRAM_WIDTH)
-
-    @cached_property
-    def measured(self) -> np.ndarray:
-        """The mean seconds of each kind. NaN where a profile tells nothing of its work.
-
-        The start of a transfer, and the wait for it, say only what else was going on.
-        """
-        found = defaultdict(list)
-        for kernel, timing in (self.profile.timings if self.profile else {}).items():
-            if kernel in self.kinds and timing.seconds > 0 and not self.is_overlapped(kernel):
-                found[self.kinds[kernel]].append(timing.seconds)
-        return np.array([np.mean(found.get(kind, np.nan)) for kind in range(len(self.works))])
+    @property
+    def platform(self) -> str:
+        return self.cluster.device.platform
 
     @property
-    def checksum(self) -> str:
-        times = checksum([self.terms, self.measured])
-        return key_of(self.name, str(self.cluster), self.seconds, times)
-
-    @property
-    def is_step(self) -> bool:
-        """Whether it is a whole step whose time was stated, with nothing of its kernels'."""
-        return bool(self.profile and self.profile.ran_on)
+    def assumptions(self) -> Assumptions:
+        """The table under which the work was counted."""
+        return self.cluster.device.assumptions
 
     @property
     def name(self) -> str:
@@ -98,58 +65,138 @@ class Workload:
 
     @property
     def seconds(self) -> float | None:
-        """The measured time of the whole."""
+        """The measured time of the whole program."""
         return self.profile.seconds if self.profile else None
 
+    @property
+    def is_step(self) -> bool:
+        """Whether it is a whole step whose time was stated, with no times of its kernels."""
+        return bool(self.profile and self.profile.ran_on)
+
+    @property
+    def checksum(self) -> str:
+        times = checksum([self.terms, self.measured])
+        return key_of(self.name, str(self.cluster), self.seconds, times)
+
+    @cached_property
+    def terms(self) -> np.ndarray:
+        """The seconds of each sort of work at the peak rate, as `[distinct kernels, terms]`."""
+        rows = [list(work.terms.values()) for work in self.works]
+        return np.reshape(rows, (-1, len(TERMS)))
+
+    @cached_property
+    def term_slopes(self) -> np.ndarray:
+        """How the terms' logarithms change with the parameters that timed kernels are fitted to.
+
+        The array is `[distinct kernels, terms, parameters]`, for one standard deviation of a prior.
+        """
+        slopes = []
+        for table in _tables_with_one_parameter_moved(self.platform):
+            moved = self.assuming(table).terms
+            # A term that appears or vanishes has no slope.
+            is_smooth = (moved > 0) & (self.terms > 0)
+            ratios = np.divide(moved, self.terms, out=np.ones_like(moved), where=is_smooth)
+            slopes.append(np.log(ratios) / _PARAMETER_STEP)
+        return np.stack(slopes, axis=-1)
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """Where each distinct kernel lies in the space in which like kernels are neighbours."""
+        return points_of(self.works, self.terms)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many of the program's kernels share each row."""
+        return np.bincount(list(self.kinds.values()), minlength=len(self.works))
+
+    @cached_property
+    def program_features(self) -> np.ndarray:
+        """Features that tell whether a kernel finds its data in a cache, and its cores idle."""
+        program_bytes = np.array([work.padded_bytes for work in self.works]) @ self.counts
+        columns: list[ArrayLike] = [self.runs, len(self.kinds), program_bytes, self.counts]
+        features = np.stack(np.broadcast_arrays(*columns), axis=1)
+        return np.log1p(features).reshape(-1, PROGRAM_WIDTH)
+
+    @cached_property
+    def measured(self) -> np.ndarray:
+        """The mean measured seconds of each distinct kernel, or NaN if the profile has none."""
+        times = defaultdict(list)
+        timings = self.profile.timings if self.profile else {}
+        for kernel, timing in timings.items():
+            if kernel in self.kinds and timing.seconds > 0 and not self.is_overlapped(kernel):
+                times[self.kinds[kernel]].append(timing.seconds)
+        return np.array([np.mean(times.get(row, np.nan)) for row in range(len(self.works))])
+
+    def is_overlapped(self, kernel: Kernel) -> bool:
+        """Says whether a profiler times only the kernel's start, and so none of its work."""
+        return kernel.is_async and not fit_assumptions(self.platform).times_whole_transfers
+
+    def assuming(self, assumptions: Assumptions) -> "Workload":
+        """Returns the same kernels in the same order, with their work counted under this table."""
+        if assumptions == self.assumptions:
+            return self
+        if not self._last_recount or self._last_recount.assumptions != assumptions:
+            cluster = self.cluster.assuming(assumptions)
+            recounted = {work: count_work(work.kernel, cluster) for work in set(self.works)}
+            works = [recounted[work] for work in self.works]
+            self._last_recount = replace(self, cluster=cluster, works=works)
+        return self._last_recount
+
     def timeline(self, seconds: np.ndarray, assumed: Assumptions) -> Timeline:
-        """Given the seconds of each kind."""
-        values = seconds.tolist()
-        by_kernel = defaultdict(float, {kernel: values[k] for kernel, k in self.kinds.items()})
-        fetching = {kernel: self.works[k].fetching_share for kernel, k in self.kinds.items()}
-        return _walked(
-            self.schedule, Walk(by_kernel, self.cluster, assumed, fetching), self.profile
-        )
+        """Plays the schedule out in time, given the seconds of each distinct kernel."""
+        by_row = seconds.tolist()
+        by_kernel = defaultdict(float, {kernel: by_row[row] for kernel, row in self.kinds.items()})
+        fetching = {kernel: self.works[row].fetching_share for kernel, row in self.kinds.items()}
+        walk = Walk(by_kernel, self.cluster, assumed, fetching)
+        return _timeline_of(self.schedule, walk, self.profile)
 
     def exposed(self, timeline: Timeline) -> np.ndarray:
-        """The seconds that each kind adds to the whole."""
+        """Returns the seconds that each distinct kernel adds to the whole."""
         seconds = np.zeros(len(self.works))
-        for kernel, _, held in timeline.totals():
-            seconds[self.kinds[kernel]] += held
+        for kernel, _, exposed_seconds in timeline.totals():
+            seconds[self.kinds[kernel]] += exposed_seconds
         return seconds
 
     def exposure(self, seconds: np.ndarray) -> np.ndarray:
-        """How many runs of each kind add to the whole: those that are hidden do not."""
-        assumed = default_assumptions(self.cluster.device.platform)
-        return self.exposed(self.timeline(seconds, assumed)) / seconds
-
-    def is_overlapped(self, kernel: Kernel) -> bool:
-        return kernel.is_async and self.cluster.device.platform == "tpu"
+        """Returns how many runs of each distinct kernel are not hidden behind other work."""
+        return self.exposed(self.timeline(seconds, self.assumptions)) / seconds
 
 
 def workload_of(schedule: Schedule, cache: WorkCache, profile: Profile | None = None) -> Workload:
-    line = _walked(
-        schedule,
-        Walk(defaultdict(float), cache.cluster, cache.cluster.device.assumptions, {}),
-        profile,
-    )
-    numbers: dict[tuple[Work, float], int] = {}
-    kinds = {
-        kernel: numbers.setdefault((cache(kernel), count), len(numbers))
-        for kernel, count in line.possible_runs()
-    }
-    works, counts = [work for work, _ in numbers], np.array([count for _, count in numbers])
-    return Workload(cache.cluster, schedule, kinds, works, counts, profile)
+    """Counts the work and the runs of a schedule's kernels."""
+    # A walk in which no kernel takes any time is enough to count the runs.
+    walk = Walk(defaultdict(float), cache.cluster, cache.cluster.device.assumptions, {})
+    rows: dict[tuple[Work, float], int] = {}
+    row_of_kernel = {}
+    for kernel, runs in _timeline_of(schedule, walk, profile).possible_runs():
+        row_of_kernel[kernel] = rows.setdefault((cache(kernel), runs), len(rows))
+    works = [work for work, _ in rows]
+    runs_by_row = np.array([runs for _, runs in rows])
+    return Workload(cache.cluster, schedule, row_of_kernel, works, runs_by_row, profile)
 
 
 def measured_workload(profile: Profile, cluster: Slice, caches: dict[Slice, WorkCache]) -> Workload:
-    """`caches` are shared among profiles, which repeat each other's kernels."""
-    schedule = profile.schedule or Schedule([*profile.timings], next(iter(profile.timings)).op)
+    """Returns a profile's workload. Profiles repeat kernels, so they share their `caches`."""
+    schedule = profile.schedule
+    if not schedule:
+        kernels = list(profile.timings)
+        schedule = Schedule(kernels, kernels[0].op)
     cluster = slice_for(schedule.walk(), cluster)
-    return workload_of(schedule, caches.setdefault(cluster, WorkCache(cluster)), profile)
+    cache = caches.setdefault(cluster, WorkCache(cluster))
+    return workload_of(schedule, cache, profile)
 
 
-def _walked(schedule: Schedule, walk: Walk, profile: Profile | None) -> Timeline:
-    runs = {kernel: timing.runs for kernel, timing in profile.timings.items()} if profile else {}
-    if profile and not profile.schedule:
+@cache
+def _tables_with_one_parameter_moved(platform: str) -> list[Assumptions]:
+    table = default_assumptions(platform)
+    names = fitted_parameters(platform, "kernels")
+    return [table.moved(platform, {name: _PARAMETER_STEP}) for name in names]
+
+
+def _timeline_of(schedule: Schedule, walk: Walk, profile: Profile | None) -> Timeline:
+    if not profile:
+        return walk.through(schedule)
+    runs: Mapping[Kernel, float] = {kernel: time.runs for kernel, time in profile.timings.items()}
+    if not profile.schedule:
         return Timeline.of_list(walk.seconds, runs)
     return walk._replace(runs=runs or None).through(schedule)

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from benchmarks.measured import timings
+from benchmarks.timings_folder import timings
 from tpugraphs.data.profiles.loading import load_profiles
 from tpugraphs.data.profiles.profile import KernelTime, Profile
-from tpugraphs.timing.learning.measurements import workloads_of
+from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.learning.training import Training
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.xla import messages, protos

@@ -1,22 +1,70 @@
-"""Fits the time model that ships: `python -m benchmarks.pretrain_time [tpu|gpu]`."""
+"""Fits the time model that ships, for both platforms or for the one that is named.
 
+    python -m benchmarks.pretrain_time [tpu|gpu]
+
+It needs `TPUGRAPHS_DATA` and `TPUGRAPHS_TIMINGS`. Commit your changes first, since the model
+records the commit that made it, with the checksum of its data and the version of JAX.
+"""
+
+import os
+import subprocess
 import sys
+from pathlib import Path
 
-from benchmarks import gpu_kernels, published_steps, tpu_programs
+import jax
+
+from benchmarks import gpu_kernels, tpu_programs
+from benchmarks.published.kernel_fit import write_kernel_fit
+from benchmarks.published.steps import steps_on
+from benchmarks.published.tables import FOLDER
+from benchmarks.step_folds import Folds
+from benchmarks.timings_folder import data_checksum, timings
 from tpugraphs.timing.learning import storage
-from tpugraphs.timing.learning.task import Models
-from tpugraphs.timing.learning.training import Training, fitted
+from tpugraphs.timing.learning.measurements import by_device
+from tpugraphs.timing.learning.steps import KernelFit
+from tpugraphs.timing.learning.training import Training, from_kernels
 from tpugraphs.timing.time_model import PRETRAINED
 
 
-def of_platform(platform: str) -> Models:
+def fit_kernels(platform: str) -> KernelFit:
+    """Fits a platform's rooflines and networks to its timed kernels."""
     if platform == "tpu":
-        return fitted(tpu_programs.everything(), Training(progress=True))
-    workloads = [*gpu_kernels.kernels(), *published_steps.labels("gpu")]
-    return fitted(workloads, gpu_kernels.TRAINING._replace(progress=True))
+        return from_kernels(by_device(tpu_programs.kernels()), Training(progress=True))
+    training = gpu_kernels.TRAINING._replace(progress=True)
+    return from_kernels(by_device(gpu_kernels.kernels()), training)
+
+
+def _data_of(platform: str) -> list[Path]:
+    """Returns the files and folders that a platform's models learn from."""
+    measurements = sorted(timings().glob(f"{platform}*"))
+    if platform == "gpu":
+        return [FOLDER / "steps.csv", *measurements]
+    tile_kernels = Path(os.environ["TPUGRAPHS_DATA"]) / "pb/op_tuning_data.pb"
+    return [*sorted(FOLDER.glob("*.csv")), *measurements, tile_kernels]
+
+
+def _commit() -> str:
+    """Returns the checked-out commit, with "-dirty" after it if files have changed since."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.check_output(command, cwd=FOLDER, text=True).strip()
+
+
+def main(platforms: list[str]) -> None:
+    """Replaces the shipped models of these platforms, and keeps the others."""
+    commit = _commit()
+    for platform in platforms:
+        kernel_fit = fit_kernels(platform)
+        taught = Folds(steps_on(platform), kernel_fit).taught_by_all()
+        models = storage.read(PRETRAINED) | kernel_fit.models | taught
+        made_by = {
+            "commit": commit,
+            "data": data_checksum(_data_of(platform)),
+            "jax": jax.__version__,
+        }
+        provenance = {**storage.read_provenance(PRETRAINED), platform: made_by}
+        storage.write(PRETRAINED, models, overwrite=True, provenance=provenance)
+        write_kernel_fit(kernel_fit)
 
 
 if __name__ == "__main__":
-    for platform in sys.argv[1:] or ("tpu", "gpu"):
-        new = of_platform(platform)
-        storage.write(PRETRAINED, storage.read(PRETRAINED) | new, overwrite=True)
+    main(sys.argv[1:] or ["tpu", "gpu"])

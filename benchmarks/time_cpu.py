@@ -29,7 +29,8 @@ from tpugraphs.measuring.profiling import measured
 from tpugraphs.measuring.runnable import runnable
 from tpugraphs.programs.families import FAMILIES, VARIED, generated
 from tpugraphs.timing.learning import fitting, storage
-from tpugraphs.timing.learning.measurements import Measurements, workloads_of
+from tpugraphs.timing.learning.measurements import Measurements
+from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.learning.training import Training, fitted
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload

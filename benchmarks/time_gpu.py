@@ -15,12 +15,12 @@ from benchmarks import gpu_kernels
 from benchmarks.goals import at_most, report
 from tpugraphs.cli.output import print_table
 from tpugraphs.hardware.roofline import Roofline
-from tpugraphs.timing.learning import fitting
 from tpugraphs.timing.learning.measurements import Measurements, by_device
 from tpugraphs.timing.learning.roofline_fit import refit
 from tpugraphs.timing.learning.task import Models
 from tpugraphs.timing.learning.training import Training, from_kernels
 from tpugraphs.timing.model import gpu_features
+from tpugraphs.timing.model.choosing import model_for
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
 
@@ -47,7 +47,7 @@ def judged(left_out: Iterable[Part]) -> Any:
     free = {table: _roofline(table, parts.keys() - unseen) for table in gpu_kernels.TABLES}
     for table, card, fold in sorted(unseen):
         workload = parts[table, card, fold][0]
-        model = fitting.model_for(workload.cluster.device, models)
+        model = model_for(workload.cluster.device, models)
         roofline = model.roofline.seconds(workload.terms)
         seconds = (
             model.predict(workload).profiled,

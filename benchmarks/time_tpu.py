@@ -1,98 +1,129 @@
-"""The time model's errors on TPU measurements that were left out of it.
+"""Judges the time model on TPU kernels and small programs that were left out of its fit.
 
     python -m benchmarks.time_tpu
 
-Each fit is from scratch, on all that the pretrained model learns from but the part that is judged.
+Each fit is from scratch, on all timed kernels and small programs but the part that is judged. No
+whole step takes part. "Unfitted" is the same roofline with every number at the centre of its prior.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from benchmarks.goals import at_most, report
-from benchmarks.tpu_programs import everything, sources
+from benchmarks.tpu_programs import kernels, sources
 from tpugraphs.cli.output import figure, print_table
 from tpugraphs.gnn.folds import split_programs
 from tpugraphs.timing.learning.training import Training, left_out
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.timing.reports.evaluation import Compared, summary
 
-WHOLE = ("v5p step", "v3 kernels", "v6e profile", "7x inference")
+_DEVICES_WITH_NETWORKS = {"tpu-v4", "tpu-7x"}
+_V4_FOLDS = 4
 
 
-def judged(folds: Sequence[Sequence[Workload]]) -> list[Compared]:
-    """Other devices share only their rooflines, so their networks need no training."""
-    found: list[Compared] = []
+def judge(folds: Sequence[Sequence[Workload]]) -> list[Compared]:
+    """Leaves out each fold in turn, and returns the predictions of all."""
+    programs = []
     for fold in folds:
+        # Devices share only their rooflines, so the network of another device needs no training.
         devices = {workload.cluster.device.name for workload in fold}
-        training = Training(None if devices & {"tpu-v4", "tpu-7x"} else 1)
-        found += left_out(everything(), fold, training)
-    return found
+        training = Training(steps=None if devices & _DEVICES_WITH_NETWORKS else 1)
+        programs += left_out(kernels(), fold, training)
+    return programs
 
 
-def by_name(source: str, separator: str, words: int) -> list[list[Workload]]:
-    """Those whose names begin alike are left out together."""
-    groups = defaultdict(list)
+def _by_start_of_name(source: str, separator: str, words: int) -> list[list[Workload]]:
+    """Puts the programs of a source in one fold if their names begin with the same words."""
+    folds = defaultdict(list)
     for workload in sources()[source]:
-        groups[*workload.name.split(separator)[:words]].append(workload)
-    return [*groups.values()]
+        start = tuple(workload.name.split(separator)[:words])
+        folds[start].append(workload)
+    return list(folds.values())
 
 
-def errors(programs: Sequence[Any], key: str = "seconds") -> np.ndarray:
-    return np.array([each[key] / each["measured_seconds"] - 1 for each in programs])
+def _v4_programs_by_shape() -> list[list[Workload]]:
+    """Keeps all operations on one shape in one fold."""
+    shapes = {workload: workload.name.split()[1] for workload in sources()["v4 programs"]}
+    folds = []
+    for fold_shapes in map(set, split_programs(list(shapes.values()), _V4_FOLDS)):
+        folds.append([workload for workload, shape in shapes.items() if shape in fold_shapes])
+    return folds
 
 
-def print_each(programs: Sequence[Compared]) -> None:
-    columns = errors(programs), errors(programs, "analytic_seconds")
-    rows = zip(programs, *columns, strict=True)
-    print_table(
-        ["left out", "model", "analytic bound"],
-        ([each["name"], f"{ours:+.0%}", f"{bound:+.0%}"] for each, ours, bound in rows),
-    )
+def _errors(
+    programs: Sequence[Compared], key: Literal["seconds", "analytic_seconds"] = "seconds"
+) -> np.ndarray:
+    predicted = np.array([program[key] for program in programs], float)
+    measured = np.array([program["measured_seconds"] for program in programs], float)
+    return predicted / measured - 1
 
 
-def main() -> None:
-    given = sources()
-    shapes = {each: each.name.split()[1] for each in given["v4 programs"]}
-    groups = map(set, split_programs([*shapes.values()], 4))
-    by_shape = [[each for each in shapes if shapes[each] in group] for group in groups]
-    results = {
-        "v6e programs, each": judged([[each] for each in given["v6e programs"]]),
-        "small programs, by kind": judged(by_name("small programs", " ", 1)),
-        "attention, by kernel": judged(by_name("attention kernels", "-", 2)),
-        "v4 programs, by shape": judged(by_shape),
-        "collectives, by kind and slice": judged(by_name("collectives", " ", 2)),
-        **{f"{name}, whole": judged([given[name]]) for name in WHOLE},
-        "v4, all of it": judged([given["v4 programs"] + given["v4 profiles"]]),
+def _print_programs(programs: Sequence[Compared]) -> None:
+    rows = zip(programs, _errors(programs), _errors(programs, "analytic_seconds"), strict=True)
+    cells = [
+        [program["name"], f"{ours:+.0%}", f"{unfitted:+.0%}"] for program, ours, unfitted in rows
+    ]
+    print_table(["left out", "model", "unfitted"], cells)
+
+
+def _print_summaries(results: dict[str, list[Compared]]) -> None:
+    columns = {
+        "median": "median_error",
+        "mean": "mean_error",
+        "unfitted median": "analytic_median_error",
+        "unfitted mean": "analytic_mean_error",
+        "in interval": "coverage",
     }
-    # The profile also has two programs of microseconds, which make the step's data.
-    results["v5p step, whole"] = [max(results["v5p step, whole"], key=lambda row: row["seconds"])]
-    listed = ("v6e programs, each", "small programs, by kind", "v5p step, whole")
-    print_each([program for name in listed for program in results[name]])
     rows = []
     for name, programs in results.items():
         for part, figures in summary(programs).items():
-            keys = ("median_error", "mean_error", "analytic_median_error", "analytic_mean_error")
-            cells = [figure(figures.get(key), ".1%") for key in (*keys, "coverage")]
-            rows += [[f"{name}: {part}", f"{figures['count']:,}", *cells]] * bool(figures["count"])
-    titles = ["count", "median", "mean", "bound's median", "bound's mean", "in interval"]
-    print_table(["left out", *titles], rows)
+            if figures["count"]:
+                cells = [figure(figures.get(key), ".1%") for key in columns.values()]
+                rows.append([f"{name}: {part}", f"{figures['count']:,}", *cells])
+    print_table(["left out", "count", *columns], rows)
 
-    names = "v6e programs", "attention", "v4 programs", "collectives", "v5p step"
-    whole = {name.partition(",")[0]: own for name, own in results.items()}
-    v6e, attention, v4, collectives, v5p = (np.abs(errors(whole[name])) for name in names)
+
+def main() -> None:
+    """Prints the errors on each source, and the verdict."""
+    workloads = sources()
+    v6e = judge([[workload] for workload in workloads["v6e programs"]])
+    small = judge(_by_start_of_name("small programs", " ", words=1))
+    attention = judge(_by_start_of_name("attention kernels", "-", words=2))
+    v4 = judge(_v4_programs_by_shape())
+    collectives = judge(_by_start_of_name("collectives", " ", words=2))
+    # The v5p's profile also has two programs of microseconds, which make the step's data.
+    v5p = [max(judge([workloads["v5p step"]]), key=lambda program: program["seconds"])]
+    results = {
+        "v6e programs, one by one": v6e,
+        "small programs, by sort": small,
+        "attention, by kernel": attention,
+        "v4 programs, by shape": v4,
+        "collectives, by sort and slice": collectives,
+        "v5p step, whole": v5p,
+    }
+    for name in ("v3 kernels", "v6e profile", "7x inference"):
+        results[f"{name}, whole"] = judge([workloads[name]])
+    results["v4, all of it"] = judge([workloads["v4 programs"] + workloads["v4 profiles"]])
+
+    _print_programs([*v6e, *small, *v5p])
+    _print_summaries(results)
     report(
         [
-            at_most("v6e programs: mean error", v6e.mean(), 0.12, "7.5%"),
-            at_most("the worst of them", v6e.max(), 0.4, "24%"),
-            at_most("attention kernels: median", np.median(attention), 0.12, "8.4%"),
-            at_most("v4 programs: median", np.median(v4), 0.05, "1.4%", 1.2),
-            at_most("the v5p step", v5p.max(), 0.2, "15.1%"),
-            at_most("collectives: median", np.median(collectives), 0.15, "6.0%"),
+            at_most("v6e programs: mean error", np.abs(_errors(v6e)).mean(), 0.12, "7.5%"),
+            at_most("the worst of them", np.abs(_errors(v6e)).max(), 0.4, "24%"),
+            at_most("attention kernels: median", _median_error(attention), 0.12, "8.4%"),
+            at_most("v4 programs: median", _median_error(v4), 0.05, "1.4%", margin=1.2),
+            at_most("the v5p step", _median_error(v5p), 0.2, "15.1%"),
+            at_most("collectives: median", _median_error(collectives), 0.15, "6.0%"),
         ]
     )
+
+
+def _median_error(programs: Sequence[Compared]) -> float:
+    return float(np.median(np.abs(_errors(programs))))
 
 
 if __name__ == "__main__":

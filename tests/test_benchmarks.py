@@ -6,7 +6,6 @@ import pytest
 from benchmarks.goals import at_least, at_most, report
 from benchmarks.resuming import code_checksum, load_or_compute
 from benchmarks.speed import ours
-from benchmarks.tpu_programs import HARD_V6E, V6E, v6e_programs
 from tests import generated
 from tests.manual import ROOT
 
@@ -66,7 +65,3 @@ def test_the_speed_comparison_counts_the_configs_that_training_ranked(tmp_path):
     generated.layout_record(0).save(path := tmp_path / "a.npz")
     overrides = {"steps": 2, "graphs_per_step": 1, "training.configs_per_graph": 4}
     assert ours.train([str(path)], overrides)["pairs"] == 2 * 4
-
-
-def test_each_published_v6e_time_has_its_program(timings):
-    assert [len(v6e_programs(V6E, 0)), len(v6e_programs(HARD_V6E, 1))] == [9, 3]

@@ -8,6 +8,7 @@ import pytest
 
 import tpugraphs as tg
 from benchmarks import recordings, tpu_programs
+from benchmarks.published.tables import described
 from tests.manual import ROOT
 from tests.timing.programs import array, dense
 from tests.timing.small_networks import learning_from
@@ -54,7 +55,7 @@ def test_the_network_learns_what_no_roofline_can_and_is_stored_whole(tmp_path, m
 
     def profile(function, rows):
         seconds = (3 if function is jnp.maximum else 1) * rows * 2e-8
-        return tpu_programs.described(
+        return described(
             f"{function} {rows}", "tpu-v5e", seconds, function, *[array(rows, 1024)] * 2
         )
 

@@ -1,0 +1,165 @@
+"""The steps of `steps.csv`, each as the `Transformer` program that its row describes."""
+
+import re
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, Literal
+
+import tpugraphs as tg
+from benchmarks.published.modules import partitioned_module
+from benchmarks.published.tables import read_table
+from tpugraphs.assumptions.table import Assumptions
+from tpugraphs.compiler.backend import Source
+from tpugraphs.compiler.planning import Plan, plan_of
+from tpugraphs.hardware.hosts import HostSettings
+from tpugraphs.hardware.slices import Slice, slice_named
+from tpugraphs.timing.learning.profiled import workloads_of
+from tpugraphs.timing.model.workload import Workload
+
+_LATENT_ATTENTION = {"kv_rank": 512, "rope_dim": 64}
+_GEMMA = {"windows": (1024, 1024, 1024, 1024, 1024, 0), "qk_norm": True, "post_norms": True}
+# These are the sizes that the columns leave out, from each model's public description.
+_FURTHER_SIZES: dict[str, dict[str, Any]] = {
+    "gemma3-12b": _GEMMA,
+    "gemma4-31b": _GEMMA,
+    "gemma4-26b": _GEMMA | {"shared_d_ff": 2112},
+    "deepseek3-671b": _LATENT_ATTENTION
+    | {"q_rank": 1536, "shared_d_ff": 2048, "dense_layers": 3, "dense_d_ff": 18432},
+    "deepseek2-16b": _LATENT_ATTENTION
+    | {"shared_d_ff": 2816, "dense_layers": 1, "dense_d_ff": 10944},
+    "llama4-scout": {"shared_d_ff": 8192},
+    "llama4-maverick": {"shared_d_ff": 8192, "experts_every": 2, "dense_d_ff": 16384},
+    "gpt-oss-120b": {"windows": (128, 0)},
+    "qwen3-8b": {"qk_norm": True},
+}
+_SMALL_CACHE_TOKENS = 32768  # Reading a cache of this size is a small part of a decoding step.
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    layers: int
+    d_model: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    d_ff: int
+    vocab: int
+    gated_mlp: bool
+    tied_embeddings: bool
+    experts: int
+    experts_per_token: int
+
+
+@dataclass(frozen=True)
+class Step(_Sizes):
+    """One row of the table. README.md explains its columns."""
+
+    id: str
+    group: str
+    kind: Literal["train", "decode"]
+    model: str
+    device: str
+    chips: int
+    slices: int
+    mesh: str
+    global_batch: int
+    seq_len: int
+    attention: str
+    weight_dtype: str
+    compute_dtype: str
+    oom: bool
+    source: str
+    topology: str = ""
+    remat: str = "none"
+    offload: str = ""
+    step_seconds: float = float("nan")
+    notes: str = ""
+
+    @property
+    def platform(self) -> str:
+        return self.device.partition("-")[0]
+
+    @property
+    def repository(self) -> str:
+        """The source, without its commit and its file."""
+        return re.split("[@:]", self.source)[0]
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it ran, and under tuned compiler flags."""
+        return not self.oom and "untuned" not in self.notes
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the columns say all about the model, as they do for Llama and GPT-3."""
+        return "arch:" not in self.notes
+
+    @property
+    def teaches(self) -> bool:
+        """Whether a fit may learn from it.
+
+        The sources do not say how full a decoding step's cache was, so a large cache would teach
+        too high a bandwidth. And they decode experts with kernels that our program does not have.
+        """
+        has_small_cache = self.global_batch * self.seq_len <= _SMALL_CACHE_TOKENS
+        return self.is_timed and (self.kind == "train" or (has_small_cache and self.is_plain))
+
+    @property
+    def transformer(self) -> tg.Transformer:
+        sizes = {size.name: getattr(self, size.name) for size in fields(_Sizes)}
+        return tg.Transformer(**sizes, **_FURTHER_SIZES.get(self.model, {}))
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The size of each axis of its mesh."""
+        pairs = (axis.split("=") for axis in self.mesh.split(";"))
+        return {name: int(size) for name, size in pairs}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its options for `Transformer.build`."""
+        options = {
+            "job": self.kind,
+            "batch": self.global_batch,
+            "length": self.seq_len,
+            "remat": self.remat,
+            "offload": self.offload,
+            "attention": self.attention,
+            "weights": self.weight_dtype,
+            "matmuls": self.compute_dtype,
+        }
+        if self.kind == "decode":  # The sources quantise the cache as they do the weights.
+            options["cache"] = self.weight_dtype
+        return options
+
+    @property
+    def cluster(self) -> Slice:
+        if self.platform == "gpu":
+            # Every recipe raises JAX's share of a card's memory, and the rows do not say how far.
+            return HostSettings(1, {}).applied_to(slice_named(f"{self.device}:{self.chips}"))
+        name = f"{self.device}:{self.topology}" if self.topology else self.device
+        return slice_named(name).times(self.slices)
+
+    def plan(self, assumptions: Assumptions) -> Plan:
+        """Returns its kernels, as our passes make them under this table."""
+        return plan_of(_module_of(self), self.cluster.assuming(assumptions))
+
+    def workload(self, assumptions: Assumptions) -> Workload:
+        """Returns it as a label to learn from, which is named after its group."""
+        plan = self.plan(assumptions)
+        profile = tg.Profile(
+            self.group, self.device, self.step_seconds, {}, plan.schedule, ran_on=plan.cluster
+        )
+        (workload,) = workloads_of([profile])
+        return workload
+
+
+@cache
+def steps_on(platform: str) -> list[Step]:
+    """Returns all rows that are of "tpu" or "gpu"."""
+    return [step for step in read_table("steps", Step) if step.platform == platform]
+
+
+@cache
+def _module_of(step: Step) -> Source:
+    return partitioned_module(step.transformer, step.axes, step.options, step.cluster)

@@ -1,0 +1,83 @@
+"""The tables of assumptions: their entries, their fit, and their place in a stored model."""
+
+import ast
+import json
+import re
+from dataclasses import replace
+
+import jax.numpy as jnp
+import pytest
+
+import tpugraphs as tg
+from benchmarks import assumptions as listing
+from benchmarks.published.collectives import collectives
+from tests.manual import ROOT
+from tests.timing.programs import array
+from tpugraphs.assumptions.coefficients import Coefficients
+from tpugraphs.assumptions.entries import PLATFORMS, entries_of
+from tpugraphs.assumptions.fits import FitAssumptions
+from tpugraphs.assumptions.language_models import LanguageModelAssumptions
+from tpugraphs.assumptions.table import Assumptions, default_assumptions
+from tpugraphs.timing.learning import fitting, storage
+from tpugraphs.timing.learning.measurements import by_device
+from tpugraphs.timing.learning.profiled import workloads_of
+from tpugraphs.timing.model.device_model import DeviceModel
+
+TABLES = Assumptions, FitAssumptions, LanguageModelAssumptions
+ENTRIES = {name: entry for table in TABLES for name, entry in entries_of(table).items()}
+
+
+def test_every_entry_has_a_meaning_and_a_source_and_is_used():
+    files = [path for path in (ROOT / "tpugraphs").rglob("*.py") if "assumptions" not in path.parts]
+    words = set(re.findall(r"\w+", "".join(path.read_text() for path in files)))
+    for name, entry in (ENTRIES | entries_of(Coefficients)).items():
+        assert entry.meaning.endswith("."), name
+        assert entry.source, name
+    # The costs of elementwise ops and of factorisations are looked up by the stem of their name.
+    assert [name for name in ENTRIES if not {name, name.removesuffix("_cost")} & words] == []
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_listing_shows_every_entry(platform, capsys):
+    listing.print_assumptions(platform)
+    assert set(ENTRIES) <= set(re.findall(r"^(\w+) = ", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_a_stored_model_keeps_the_assumptions_that_it_was_saved_with(tmp_path):
+    def seconds(model):
+        return tg.estimate(jnp.sin, array(8192, 8192), device="tpu-v5e", model=model).seconds
+
+    plain = DeviceModel.untrained("tpu")
+    slow = replace(plain, assumptions=replace(plain.assumptions, trigonometric_cost=(400, 1)))
+    for name, model in (("plain", plain), ("slow", slow)):
+        storage.write(tmp_path / name, {"tpu-v5e": model}, overwrite=False)
+    assert seconds(tmp_path / "slow") > 5 * seconds(tmp_path / "plain")
+    stored = json.loads((tmp_path / "plain/time-model.json").read_text())
+    assert set(stored["assumptions"]["tpu"]) == set(entries_of(Assumptions))
+
+
+def test_a_fit_finds_the_parameter_that_generated_the_times():
+    """These times are generated, by a model whose bandwidth grows faster with the links."""
+    profiles = [profile for profile in collectives() if not profile.name.startswith("permute")]
+    untrained = DeviceModel.untrained("tpu")
+    truth = replace(untrained, assumptions=replace(untrained.assumptions, link_power=1.0))
+    generated = [
+        replace(workload.profile, seconds=truth.predict(workload).total)
+        for workload in workloads_of(profiles)
+    ]
+    splits = {name: (kept, []) for name, kept in by_device(workloads_of(generated)).items()}
+    fitted = fitting.from_scratch(splits)[0]["tpu"].assumptions
+    prior = default_assumptions("tpu")
+    assert abs(fitted.link_power - 1) < abs(prior.link_power - 1) / 2
+    assert fitted.row_strip == prior.row_strip  # No label says anything of gathers.
+
+
+def stray_numbers(source):
+    """Returns the fractions in some code, but for those that only convert units or guard a division."""
+    harmless = {0.0, 0.5, 1.0, 2.0, 1e-6, 1e6, 1e9, 1e-9, 1e-30}
+    return {
+        node.value
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Constant) and isinstance(node.value, float)
+        if node.value not in harmless
+    }

@@ -1,1 +1,5 @@
-"""From a kernel's work to seconds: the roofline's corrections, the timeline and the interval."""
+"""Turns the work of a program's kernels into seconds.
+
+This package holds the learned corrections to the roofline, the timeline that adds kernels up, and
+the interval around the total.
+"""

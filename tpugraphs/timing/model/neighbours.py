@@ -1,4 +1,9 @@
-"""What a model knows from kernels like the one at hand, by their points (see `points_of`)."""
+"""Looks up the measured kernels that are like a new one, by their points (see `points_of`).
+
+`Coverage` says how far to trust a network, which knows nothing far from the kernels that it was
+trained on. `Neighbours` corrects a kernel by the errors on the nearest measured ones. It needs no
+training, so even a single profile improves a model.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,25 +15,35 @@ from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.roofline import TERMS, Roofline
 from tpugraphs.timing.model.features import POINT_WIDTH
 
-MOST_NEIGHBOURS = 20_000
-
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """Where the kernels lie that a model has learned from."""
+    """The region of the kernels that a network has learned from.
+
+    Attributes:
+        points: `[kernels, POINT_WIDTH]`, the points of enough of those kernels to mark the region.
+    """
 
     points: np.ndarray
 
     @classmethod
     def of(cls, points: np.ndarray, assumed: Assumptions) -> "Coverage":
-        _, firsts = np.unique(np.round(points / assumed.coverage_grid), axis=0, return_index=True)
-        return cls(points[firsts])
+        """Returns the coverage of these points. It keeps the first in each cell of a grid."""
+        cells = np.round(points / assumed.coverage_grid)
+        _, first_in_cell = np.unique(cells, axis=0, return_index=True)
+        return cls(points[first_in_cell])
 
     def familiarity(self, points: np.ndarray, assumed: Assumptions) -> np.ndarray:
-        """Returns 1 within it, a half at the network's reach from it, and soon 0 beyond."""
+        """Returns how far to trust the network at each point, from 0 to 1.
+
+        Trust is 1 at a covered point and a half at the distance `network_reach` from the nearest
+        one. Beyond that it soon falls to 0.
+        """
         reach = assumed.network_reach
         distances, _ = self._tree.query(
-            points, eps=0.1, distance_upper_bound=assumed.farthest_reach * reach
+            points,
+            eps=assumed.coverage_search_tolerance,
+            distance_upper_bound=assumed.farthest_reach * reach,
         )
         return 1 / (1 + (np.asarray(distances) / reach) ** assumed.trust_falloff)
 
@@ -39,11 +54,18 @@ class Coverage:
 
 @dataclass(frozen=True, eq=False)
 class Neighbours:
-    """Measured kernels, by which others like them are corrected.
+    """Measured kernels, from oldest to newest, which correct the kernels that are like them.
+
+    They hold their terms and times, and not their errors, so that they stay right when the
+    roofline is fitted again.
 
     Attributes:
-        seconds: what the roofline should have said of each, given the network's correction.
-        weights: up to 1, for a kernel that was timed by itself.
+        points: `[kernels, POINT_WIDTH]`, the point of each kernel.
+        terms: `[kernels, terms]`, its roofline terms.
+        seconds: `[kernels]`, what the roofline should have predicted for it. That is its measured
+            time divided by the network's factor.
+        weights: `[kernels]`, 1 for a kernel that was timed by itself. If only its whole program
+            was timed, the weight is its share of that time.
     """
 
     points: np.ndarray
@@ -53,35 +75,68 @@ class Neighbours:
 
     @classmethod
     def nothing(cls) -> "Neighbours":
-        return cls(np.zeros((0, POINT_WIDTH)), np.zeros((0, len(TERMS))), np.zeros(0), np.zeros(0))
-
-    def followed_by(self, later: "Neighbours", assumed: Assumptions) -> "Neighbours":
-        """A kernel that was measured again keeps its later time."""
-        is_kept = later._tree.query(self.points)[0] > assumed.same_kernel_distance
-        pairs = zip(self.arrays.values(), later.arrays.values(), strict=True)
-        joined = (np.concatenate([old[is_kept], new]) for old, new in pairs)
-        return Neighbours(*(array[-MOST_NEIGHBOURS:] for array in joined))
+        """Returns an empty set of neighbours, which corrects nothing."""
+        return cls(
+            points=np.zeros((0, POINT_WIDTH)),
+            terms=np.zeros((0, len(TERMS))),
+            seconds=np.zeros(0),
+            weights=np.zeros(0),
+        )
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in ("points", "terms", "seconds", "weights")}
+        """The four arrays, by the names under which a model stores them."""
+        return {
+            "points": self.points,
+            "terms": self.terms,
+            "seconds": self.seconds,
+            "weights": self.weights,
+        }
+
+    def followed_by(self, later: "Neighbours", assumed: Assumptions) -> "Neighbours":
+        """Returns these neighbours together with ones that were measured later.
+
+        A kernel that was measured again keeps only its later time. If there are more kernels than
+        `most_neighbours`, the oldest are dropped.
+        """
+        distances_to_later, _ = later._tree.query(self.points)
+        is_kept = distances_to_later > assumed.same_kernel_distance
+        arrays = {}
+        for name, earlier_array in self.arrays.items():
+            joined = np.concatenate([earlier_array[is_kept], later.arrays[name]])
+            arrays[name] = joined[-assumed.most_neighbours :]
+        return Neighbours(**arrays)
 
     def recall(
         self, points: np.ndarray, roofline: Roofline, assumed: Assumptions
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The logarithm of a correction for each point, and how sure it is, from 0 to 1."""
+        """Averages the roofline's errors on the measured kernels that are nearest to each point.
+
+        This is Nadaraya-Watson regression with Gaussian weights, over the k nearest neighbours. A
+        prior weight on an error of 0 makes the correction fade where they are few or far away.
+
+        Returns:
+            Two arrays of `[points]`: the logarithm of the factor that corrects each kernel, and the
+            sureness of that correction. Sureness is the neighbours' share of all the weight, from 0
+            to 1.
+        """
         reach = assumed.farthest_neighbour * assumed.neighbour_bandwidth
-        distances, found = self._tree.query(
+        # Both are `[points, neighbour_count]`.
+        distances, indices = self._tree.query(
             points, assumed.neighbour_count, distance_upper_bound=reach
         )
-        # The tree gives the index past the end where there is no neighbour.
-        errors = np.append(np.log(self.seconds / roofline.seconds(self.terms)), 0)[found]
-        weights = np.append(self.weights, [0.0])[found] * np.exp(
-            -0.5 * (distances / assumed.neighbour_bandwidth) ** 2
-        )
+
+        # For a missing neighbour the tree gives the index past the end, so a 0 is put there.
+        measured_log_errors = np.log(self.seconds / roofline.seconds(self.terms))
+        log_errors = np.append(measured_log_errors, 0)[indices]
+        closeness = np.exp(-0.5 * (distances / assumed.neighbour_bandwidth) ** 2)
+        weights = np.append(self.weights, [0.0])[indices] * closeness
         weights[distances < assumed.same_kernel_distance] *= assumed.same_kernel_weight
-        total = weights.sum(axis=1) + assumed.neighbour_prior_weight
-        return (weights * errors).sum(axis=1) / total, 1 - assumed.neighbour_prior_weight / total
+
+        total_weight = weights.sum(axis=1) + assumed.neighbour_prior_weight
+        log_corrections = (weights * log_errors).sum(axis=1) / total_weight
+        sureness = 1 - assumed.neighbour_prior_weight / total_weight
+        return log_corrections, sureness
 
     @cached_property
     def _tree(self) -> KDTree:

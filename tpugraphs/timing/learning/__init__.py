@@ -1,1 +1,5 @@
-"""From measurements to a time model: fits, folds, calibration and storage."""
+"""Makes a time model from measurements.
+
+This package fits and trains models, judges them on programs that are left out, calibrates one to
+this machine, and stores them.
+"""

@@ -1,18 +1,26 @@
-"""The errors on GPUs: of kernels with shapes or cards left out, and of whole steps.
+"""Measures the time model's errors on GPU kernels that it has not learned from.
+
+It leaves out a fifth of the shapes, then each card in turn, and then each of the two recorded
+steps. On the tables of `gpu_kernels.py`, it compares four methods:
+
+- "network": the whole model.
+- "trees": gradient-boosted trees in place of the network.
+- "fitted roofline": a roofline that is fitted freely to one table, with no correction.
+- "untrained network": the model's own roofline, with no correction.
 
 python -m benchmarks.time_gpu
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import lightgbm
 import numpy as np
 import pandas as pd
 
 from benchmarks import gpu_kernels
-from benchmarks.goals import at_most, report
+from benchmarks.goals import Figure, at_most, report
+from benchmarks.gpu_kernels import Part
 from tpugraphs.cli.output import print_table
 from tpugraphs.hardware.roofline import Roofline
 from tpugraphs.timing.learning import fitting
@@ -24,106 +32,177 @@ from tpugraphs.timing.model import gpu_features
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
 
-CARDS = ("gpu-a100", "gpu-h100", "gpu-b200", "gpu-l40s")
+MAIN_CARDS = ("gpu-a100", "gpu-h100", "gpu-b200")  # The manual's figures are means over these.
+CARDS = (*MAIN_CARDS, "gpu-l40s")
 METHODS = ("network", "trees", "fitted roofline", "untrained network")
-Part = tuple[str, str, int]
+
+_FREE_PRIOR_WIDTH = 0.5  # This deviation of a coefficient's logarithm hardly restrains a fit.
+_SHORTEST_JUDGED_SECONDS = 5e-6  # A step's shorter kernels do not count towards its median error.
+_BOOSTING_ROUNDS = 400
+_TREE_SETTINGS = {
+    "objective": "l1",
+    "num_leaves": 63,
+    "min_data_in_leaf": 5,
+    "verbose": -1,
+    "num_threads": 1,
+}
 
 
 def features_of(workload: Workload, model: DeviceModel) -> np.ndarray:
+    """Returns `[distinct kernels, features]`: what the network sees of each kernel as a whole."""
     assert model.network
-    generations = model.network.architecture.generations
-    return np.array([each.kernel for each in gpu_features.graphs_of(workload.works, generations)])
+    graphs = gpu_features.graphs_of(workload.works, model.network.architecture.generations)
+    return np.array([graph.kernel for graph in graphs])
 
 
-def judged(left_out: Iterable[Part]) -> Any:
-    """Each method's error on each row of those parts of the tables, after learning all else."""
-    parts, unseen = gpu_kernels.tables(), {*left_out}
-    kept = [each for part, own in parts.items() if part not in unseen for each in own]
-    fusions = [gpu_kernels.fusions_of(each) for each in gpu_kernels.recorded()]
-    cards = {each.cluster.device for each in kept}
-    kept += [each for each in fusions if each.cluster.device in cards]
-    models, found = from_kernels(by_device(kept), gpu_kernels.TRAINING)[0], []
-    trees = {table: _trees(table, parts.keys() - unseen, models) for table in gpu_kernels.TABLES}
-    free = {table: _roofline(table, parts.keys() - unseen) for table in gpu_kernels.TABLES}
-    for table, card, fold in sorted(unseen):
-        workload = parts[table, card, fold][0]
+def errors_on(left_out: Iterable[Part]) -> pd.DataFrame:
+    """Fits every method to all other parts of the tables, and judges it on these parts.
+
+    Returns:
+        A row for each distinct kernel that was judged, with its `table` and `card`. The column of
+        each of the `METHODS` holds its absolute relative error.
+    """
+    workloads = gpu_kernels.tables()
+    unseen = set(left_out)
+    seen = [part for part in workloads if part not in unseen]
+    models = _train_models(seen)
+
+    trees = {}
+    free_rooflines = {}
+    for table in gpu_kernels.TABLES:
+        table_workloads = [workloads[part][0] for part in sorted(seen) if part.table == table]
+        trees[table] = _fit_trees(table_workloads, models["gpu"])
+        free_rooflines[table] = _fit_free_roofline(table_workloads)
+
+    frames = []
+    for part in sorted(unseen):
+        workload = workloads[part][0]
         model = fitting.model_for(workload.cluster.device, models)
-        roofline = model.roofline.seconds(workload.terms)
-        seconds = (
+        roofline_seconds = model.roofline.seconds(workload.terms)
+        tree_log_factors = np.asarray(trees[part.table].predict(features_of(workload, model)))
+        seconds_by_method = [
             model.predict(workload).profiled,
-            roofline * np.exp(trees[table].predict(features_of(workload, model))),
-            free[table].seconds(workload.terms),
-            roofline,
-        )
-        errors = np.abs(np.transpose(seconds / workload.measured) - 1)
-        found.append(pd.DataFrame(errors, columns=METHODS).assign(table=table, card=card))
-    return pd.concat(found)
+            roofline_seconds * np.exp(tree_log_factors),
+            free_rooflines[part.table].seconds(workload.terms),
+            roofline_seconds,
+        ]
+        errors = np.abs(np.array(seconds_by_method) / workload.measured - 1)  # [methods, kernels]
+        frame = pd.DataFrame(errors.T, columns=METHODS)
+        frames.append(frame.assign(table=part.table, card=part.card))
+    return pd.concat(frames)
 
 
-def _roofline(table: str, parts: Iterable[Part]) -> Roofline:
-    """Fitted freely, to that table alone."""
-    own = [gpu_kernels.tables()[part][0] for part in sorted(parts) if part[0] == table]
-    return refit(Roofline.expected("gpu"), Measurements(own).labels, 0.5)
+def _train_models(parts: Sequence[Part]) -> Models:
+    """Trains on these parts of the tables, and on the recorded fusions of the same cards."""
+    workloads = []
+    for part in parts:
+        workloads += gpu_kernels.tables()[part]
+    cards = {workload.cluster.device for workload in workloads}
+    for step in gpu_kernels.recorded():
+        fusions = gpu_kernels.fusions_of(step)
+        if fusions.cluster.device in cards:
+            workloads.append(fusions)
+    models, _ = from_kernels(by_device(workloads), gpu_kernels.TRAINING)
+    return models
 
 
-def _trees(table: str, parts: Iterable[Part], models: Models) -> Any:
-    """They correct the same roofline, from the same features."""
-    own = [gpu_kernels.tables()[part][0] for part in sorted(parts) if part[0] == table]
-    features = np.vstack([features_of(each, models["gpu"]) for each in own])
-    ratios = [each.measured / models["gpu"].roofline.seconds(each.terms) for each in own]
-    settings = {"objective": "l1", "num_leaves": 63, "min_data_in_leaf": 5, "verbose": -1}
-    labelled = lightgbm.Dataset(features, np.log(np.concatenate(ratios)))
-    return lightgbm.train(settings | {"num_threads": 1}, labelled, 400)
+def _fit_free_roofline(workloads: Sequence[Workload]) -> Roofline:
+    return refit(Roofline.expected("gpu"), Measurements(workloads).labels, _FREE_PRIOR_WIDTH)
 
 
-def print_errors(title: str, errors: Any) -> None:
-    """Means, but for collectives."""
+def _fit_trees(workloads: Sequence[Workload], model: DeviceModel) -> lightgbm.Booster:
+    """Fits trees that correct the same roofline as the model's network, from the same features."""
+    features = np.vstack([features_of(workload, model) for workload in workloads])
+    factors = [workload.measured / model.roofline.seconds(workload.terms) for workload in workloads]
+    dataset = lightgbm.Dataset(features, np.log(np.concatenate(factors)))
+    return lightgbm.train(_TREE_SETTINGS, dataset, _BOOSTING_ROUNDS)
+
+
+def print_errors(title: str, errors: pd.DataFrame) -> None:
+    """Prints each method's mean error by table and card. For collectives it prints the median."""
     rows = []
-    for table, own in errors.groupby("table", sort=False):
-        middle = own.groupby("card")[[*METHODS]].agg("median" if table == "collectives" else "mean")
-        cells = {card: " / ".join(f"{x:.1%}" for x in row) for card, row in middle.iterrows()}
-        rows.append([table, *(cells.get(card, "-") for card in CARDS)])
+    for table, table_errors in errors.groupby("table", sort=False):
+        statistic = "median" if table == "collectives" else "mean"
+        by_card = table_errors.groupby("card")[list(METHODS)].agg(statistic)
+        cells = {}
+        for card, method_errors in by_card.iterrows():
+            cells[card] = " / ".join(f"{error:.1%}" for error in method_errors)
+        rows.append([str(table), *(cells.get(card, "-") for card in CARDS)])
     print(f"{title}: {' / '.join(METHODS)}")
     print_table(["", *CARDS], rows)
 
 
-def print_recorded() -> None:
-    """Each real step, by a model of the tables and the other step."""
-    rows, tables = [], [each for own in gpu_kernels.tables().values() for each in own]
-    for step, other in zip(steps := gpu_kernels.recorded(), steps[::-1], strict=True):
-        models = from_kernels(by_device([*tables, gpu_kernels.fusions_of(other)]), Training())[0]
-        model, timed = models[step.cluster.device.name], gpu_kernels.fusions_of(step)
-        methods = model, replace(model, network=None)
-        ratios = [each.predict(timed).profiled / timed.measured for each in methods]
-        shares = timed.measured * timed.runs * timed.counts
-        kernels = (
-            f"{np.nanmedian(np.abs(each - 1)[timed.measured > 5e-6]):.0%}" for each in ratios
-        )
-        sums = (f"{np.nansum(each * shares) / np.nansum(shares) - 1:+.0%}" for each in ratios)
-        rows.append([step.name, " / ".join(kernels), " / ".join(sums)])
+def print_recorded_steps() -> None:
+    """Prints the errors on each recorded step, by a model of the tables and of the other step."""
+    first, second = gpu_kernels.recorded()
+    rows = [_step_row(first, other_step=second), _step_row(second, other_step=first)]
     print_table(["network / untrained", "median of its kernels", "their sum"], rows)
 
 
-def main() -> None:
-    parts = [*gpu_kernels.tables()]
-    print_errors("Shapes left out", shapes := judged(part for part in parts if part[2] == 0))
-    cards = pd.concat(judged(part for part in parts if part[1] == card) for card in CARDS[:3])
-    print_errors("The card left out", cards)
-    print_recorded()
+def _step_row(step: Workload, other_step: Workload) -> list[str]:
+    """Returns a step's name and the errors on its fusions, with the network and without it."""
+    workloads = [*gpu_kernels.table_workloads(), gpu_kernels.fusions_of(other_step)]
+    models, _ = from_kernels(by_device(workloads), Training())
+    trained = models[step.cluster.device.name]
+    untrained = replace(trained, network=None)
 
-    def mean(errors: Any, table: str, among: Any = CARDS[:3], method: str = "network") -> float:
-        own = errors[(errors.table == table) & errors.card.isin(among)]
-        return own.groupby("card")[method].mean().mean()
+    fusions = gpu_kernels.fusions_of(step)
+    is_judged = fusions.measured > _SHORTEST_JUDGED_SECONDS
+    seconds_in_step = fusions.measured * fusions.runs * fusions.counts
+    median_errors = []
+    sum_errors = []
+    for model in (trained, untrained):
+        ratios = model.predict(fusions).profiled / fusions.measured
+        median_error = np.nanmedian(np.abs(ratios - 1)[is_judged])
+        sum_error = np.nansum(ratios * seconds_in_step) / np.nansum(seconds_in_step) - 1
+        median_errors.append(f"{median_error:.0%}")
+        sum_errors.append(f"{sum_error:+.0%}")
+    return [step.name, " / ".join(median_errors), " / ".join(sum_errors)]
 
+
+def _mean_error(errors: pd.DataFrame, table: str, method: str = "network") -> float:
+    """Returns a method's mean error on one table, with the same weight for each main card."""
+    table_errors = errors[(errors.table == table) & errors.card.isin(MAIN_CARDS)]
+    return table_errors.groupby("card")[method].mean().mean()
+
+
+def _figures(shape_errors: pd.DataFrame, card_errors: pd.DataFrame) -> list[Figure]:
+    """Sets the errors with shapes left out, and with cards left out, beside their goals."""
+    figures = []
     goals = {"matmul": 0.06, "attention_prefill": 0.06, "attention_decode": 0.1}
-    figures = [at_most(name, mean(shapes, name), goal) for name, goal in goals.items()]
-    for name, stated in zip(goals, ("4.6%", "2.6%", "2.5%"), strict=True):
-        trees = mean(shapes, name, method="trees")
-        figures.append(at_most(f"{name}, beside trees", mean(shapes, name), trees, stated))
-    figures.append(at_most("NCCL", shapes[shapes.table == "collectives"].network.median(), 0.1))
-    for name, stated in (("matmul", "14.2%"), ("attention_prefill", "16.5%")):
-        figures.append(at_most(f"{name}, card left out", mean(cards, name), 0.15, stated))
-    report(figures)
+    for table, goal in goals.items():
+        figures.append(at_most(table, _mean_error(shape_errors, table), goal))
+
+    stated_for_shapes = {"matmul": "4.6%", "attention_prefill": "2.6%", "attention_decode": "2.5%"}
+    for table, stated in stated_for_shapes.items():
+        network_error = _mean_error(shape_errors, table)
+        trees_error = _mean_error(shape_errors, table, method="trees")
+        figures.append(at_most(f"{table}, beside trees", network_error, trees_error, stated))
+
+    collective_errors = shape_errors[shape_errors.table == "collectives"]
+    figures.append(at_most("NCCL", collective_errors.network.median(), 0.1))
+
+    stated_for_cards = {"matmul": "14.2%", "attention_prefill": "16.5%"}
+    for table, stated in stated_for_cards.items():
+        network_error = _mean_error(card_errors, table)
+        figures.append(at_most(f"{table}, card left out", network_error, 0.15, stated))
+    return figures
+
+
+def main() -> None:
+    """Prints the three tables of errors, and the verdict."""
+    parts = list(gpu_kernels.tables())
+    shape_errors = errors_on(part for part in parts if part.fold == 0)
+    print_errors("Shapes left out", shape_errors)
+
+    errors_by_card = []
+    for card in MAIN_CARDS:
+        errors_by_card.append(errors_on(part for part in parts if part.card == card))
+    card_errors = pd.concat(errors_by_card)
+    print_errors("The card left out", card_errors)
+
+    print_recorded_steps()
+    report(_figures(shape_errors, card_errors))
 
 
 if __name__ == "__main__":

@@ -7,73 +7,86 @@ from dataclasses import dataclass
 
 from tpugraphs.assumptions.entries import fact, guess, table_for
 
+_SET_BY_HAND = "It was set with the published measurements in view, and no fit moves it."
+
 
 @dataclass(frozen=True)
 class LanguageModelAssumptions:
-    """What a tuned implementation is taken to do."""
+    """What a tuned implementation of a language model is taken to do."""
 
     expert_capacity: float = guess(
         1.25,
         "ratio",
-        "An expert in a batch has room for so much more than an even share of the tokens.",
+        "Where experts are multiplied in one batch, each has room for this multiple of an even"
+        " share of the tokens.",
         source="The usual capacity factor, as in the Switch Transformer.",
     )
     grouped_tile_rows: int = guess(
         512,
         "rows",
-        "A grouped matmul's tiles have so many rows, or twice as many where groups are tall.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        "A tile of the experts' grouped matmul on a TPU has this number of rows, or twice as many"
+        " if the groups are tall (see tall_group_tiles).",
+        source=_SET_BY_HAND,
     )
     tall_group_tiles: int = guess(
         16,
         "tiles",
-        "A group is tall if it fills so many tiles.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        "A grouped matmul doubles the height of its tiles if the mean expert's rows fill at least"
+        " this number of tiles of the usual height.",
+        source=_SET_BY_HAND,
     )
     widest_grouped_tile: int = guess(
         2048,
         "elements",
-        "No side of such a tile is wider.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        "A tile of the experts' grouped matmul on a TPU spans at most this number of input"
+        " features, and of output features.",
+        source=_SET_BY_HAND,
     )
     splash_blocks: tuple[int, ...] = guess(
         (2048, 1024, 512),
         "tokens",
-        "The blocks that the splash kernel may take, widest first.",
+        "The splash attention kernel works in blocks of one of these sizes, listed widest first."
+        " The last is for short sequences and narrow windows.",
         source="The blocks of the published kernels and recipes.",
     )
     fewest_splash_blocks: int = guess(
         4,
         "blocks",
-        "The widest is taken only if a sequence has so many, so that a causal mask can skip some.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        "The splash attention kernel takes its widest block only if a sequence holds at least this"
+        " number of them, so that a causal mask can skip some.",
+        source=_SET_BY_HAND,
     )
     most_fused_backward_blocks: int = guess(
         8,
         "blocks",
-        "The fused backward kernel writes the queries' gradient once for each block of keys, so"
-        " it takes no more.",
+        "Splash attention's fused backward kernel cuts the keys into at most this number of blocks,"
+        " since it writes the queries' gradient once for each block.",
     )
     most_logits: int = guess(
         2**28,
         "elements",
-        "The loss is tiled so that a device holds no more at once.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        "The training loss is tiled so that a device holds at most this number of logits at once.",
+        source=_SET_BY_HAND,
     )
     weights_per_scale: int = fact(
         128,
         "weights",
-        "So many 4-bit weights share a scale.",
+        "In a 4-bit matrix, each group of this number of weights shares one scale.",
         source="The group size of nearly all AWQ and GPTQ checkpoints.",
     )
     usual_tensor_ways: int = guess(
-        16, "devices", "Beyond this, a layer's two all-reduces outweigh what its matmuls gain."
+        16,
+        "devices",
+        "Tensor parallelism usually spans at most this number of devices. With more, a layer's two"
+        " all-reduces outweigh what its matmuls gain.",
     )
     usable_serving_memory: float = guess(
         0.9,
         "share",
-        "Weights and cache may take so much of the memory. The rest is left for activations.",
+        "A served model's weights and cache may take this share of a device's memory. The rest is"
+        " left for activations.",
     )
 
 
-LANGUAGE_MODEL = table_for(LanguageModelAssumptions, "tpu")  # They are the same on every platform.
+# The values are the same on every platform.
+LANGUAGE_MODEL = table_for(LanguageModelAssumptions, "tpu")

@@ -1,8 +1,8 @@
 """The model families that a `config.json` may be of: how each is read, and its defaults.
 
 A file may leave out whatever its family has by default. The defaults here are those of the
-configuration classes in transformers 5, against which the tests check them. A
-key that is `null` is not absent: it switches its feature off.
+configuration classes in transformers 5, against which the tests check them. A key that is `null`
+is not absent: it switches its feature off.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,30 @@ from typing import Any, NamedTuple
 
 from tpugraphs.programs.transformer.dimensions import MOST_LAYERS
 
-Config = dict[str, Any]  # By the keys of a config.json.
-Fields = dict[str, Any]  # By the arguments of `Transformer`.
+Config = dict[str, Any]  # The keys and values of a config.json.
+Fields = dict[str, Any]  # The keyword arguments of `Transformer`.
 
 
 class Architecture(NamedTuple):
-    """`read` takes a config in which the `defaults` have been filled in."""
+    """One family of models.
+
+    Attributes:
+        read: turns a config, with the defaults filled in, into the arguments of `Transformer`.
+        defaults: the value of each key that a file may leave out.
+    """
 
     read: Callable[[Config], Fields]
     defaults: Config
 
 
 def _dense(config: Config, is_windowed: Callable[[int], bool] = lambda layer: True) -> Fields:
-    """Reads the keys that nearly all families share. `is_windowed` takes a layer's number."""
+    """Reads the keys that nearly all families share.
+
+    Args:
+        config: the file's keys, with the family's defaults filled in.
+        is_windowed: says by a layer's index whether it uses the model's sliding window. It is asked
+            only if the model has one, and the file lists no `layer_types`.
+    """
     heads = config["num_attention_heads"]
     return {
         "layers": config["num_hidden_layers"],
@@ -39,23 +50,27 @@ def _dense(config: Config, is_windowed: Callable[[int], bool] = lambda layer: Tr
 
 def _windows(config: Config, is_windowed: Callable[[int], bool]) -> list[int]:
     """Returns the shortest list whose repetition gives each layer's window."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if not window:
+    window = config.get("sliding_window")
+    if not window or not config.get("use_sliding_window", True):
         return [0]
     if config.get("layer_types"):
         windows = [window if name == "sliding_attention" else 0 for name in config["layer_types"]]
     else:
         layers = range(min(config["num_hidden_layers"], MOST_LAYERS))
         windows = [window if is_windowed(layer) else 0 for layer in layers]
-    periods = range(1, len(windows))
-    period = next((size for size in periods if windows[size:] == windows[:-size]), len(windows))
-    return windows[:period]
+    for period in range(1, len(windows)):
+        if windows[period:] == windows[:-period]:
+            return windows[:period]
+    return windows
 
 
-def _experts(config: Config, usual_key: str) -> Fields:
-    """transformers 5 saves the count of experts as `num_local_experts`, whatever it was called."""
+def _experts(config: Config, count_key: str) -> Fields:
+    """Reads how many experts there are, and how many a token is sent to.
+
+    `count_key` is the family's name for the first. transformers 5 saves it as `num_local_experts`.
+    """
     return {
-        "experts": config.get("num_local_experts") or config[usual_key],
+        "experts": config.get("num_local_experts") or config[count_key],
         "experts_per_token": config["num_experts_per_tok"],
     }
 
@@ -65,7 +80,7 @@ def _mixtral(config: Config) -> Fields:
 
 
 def _qwen2(config: Config) -> Fields:
-    return _dense(config, lambda layer: layer >= config["max_window_layers"])
+    return _dense(config, is_windowed=lambda layer: layer >= config["max_window_layers"])
 
 
 def _qwen3(config: Config) -> Fields:
@@ -94,18 +109,22 @@ def _qwen3_moe(config: Config) -> Fields:
 
 
 def _gemma2(config: Config) -> Fields:
-    return _dense(config, lambda layer: layer % 2 == 0) | {"post_norms": True}
+    return _dense(config, is_windowed=lambda layer: layer % 2 == 0) | {"post_norms": True}
 
 
 def _gemma3(config: Config) -> Fields:
+    """Reads Gemma 3, in which every sixth layer by default sees all tokens."""
     period = config.get("sliding_window_pattern") or 6
-    fields = _dense(config, lambda layer: (layer + 1) % period != 0)
+    fields = _dense(config, is_windowed=lambda layer: (layer + 1) % period != 0)
     return fields | {"post_norms": True, "qk_norm": True}
 
 
 def _olmo2(config: Config) -> Fields:
-    """It normalises each block's result in place of its input, which costs the same."""
-    return _dense(config, lambda layer: (layer + 1) % 4 != 0) | {"qk_norm": True}
+    """Reads OLMo 2 or 3. If there is a window, every fourth layer still sees all tokens.
+
+    These models normalise each block's result in place of its input, which costs the same.
+    """
+    return _dense(config, is_windowed=lambda layer: (layer + 1) % 4 != 0) | {"qk_norm": True}
 
 
 def _olmoe(config: Config) -> Fields:
@@ -113,17 +132,19 @@ def _olmoe(config: Config) -> Fields:
 
 
 def _smollm3(config: Config) -> Fields:
-    """Only its layers without rotary embeddings can have a window."""
+    """Reads SmolLM3, in which only the layers without rotary embeddings can have a window."""
     interval = config.get("no_rope_layer_interval") or 4
-    return _dense(config, lambda layer: (layer + 1) % interval == 0)
+    return _dense(config, is_windowed=lambda layer: (layer + 1) % interval == 0)
 
 
 def _deepseek(config: Config) -> Fields:
+    """Reads a DeepSeek model, which has latent attention if it states a `kv_lora_rank`."""
     fields = _dense(config) | _experts(config, "n_routed_experts")
+    shared_experts = config.get("n_shared_experts") or 0
     fields |= {
         "d_ff": config["moe_intermediate_size"],
         "dense_d_ff": config["intermediate_size"],
-        "shared_d_ff": (config.get("n_shared_experts") or 0) * config["moe_intermediate_size"],
+        "shared_d_ff": shared_experts * config["moe_intermediate_size"],
         "experts_every": config.get("moe_layer_freq") or 1,
         "dense_layers": config.get("first_k_dense_replace") or 0,
     }
@@ -157,52 +178,110 @@ def _gpt2(config: Config) -> Fields:
 
 
 def _sizes(
-    layers: int, width: int, heads: int, kv_heads: int | None, hidden: int, vocab: int
+    *, layers: int, width: int, heads: int, kv_heads: int | None, d_ff: int, vocab: int
 ) -> Config:
+    """Returns the main sizes by a config's keys. If `kv_heads` is None, no head is shared."""
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
-        "intermediate_size": hidden,
+        "intermediate_size": d_ff,
         "vocab_size": vocab,
     }
 
 
+# Several families share these defaults.
 _TIED = {"tie_word_embeddings": True}
-_LLAMA = _sizes(32, 4096, 32, None, 11008, 32000)
-_MISTRAL = _sizes(32, 4096, 32, 8, 14336, 32000)
 _WINDOW = {"sliding_window": 4096}
 _EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 _QWEN_WINDOWS = _WINDOW | {"use_sliding_window": False, "max_window_layers": 28}
-_QWEN2 = _sizes(32, 4096, 32, 32, 22016, 151936) | _QWEN_WINDOWS
+_LATENT_ATTENTION = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+_LLAMA = _sizes(layers=32, width=4096, heads=32, kv_heads=None, d_ff=11008, vocab=32000)
+_MISTRAL = _sizes(layers=32, width=4096, heads=32, kv_heads=8, d_ff=14336, vocab=32000)
+_MINISTRAL3 = {
+    **_sizes(layers=34, width=4096, heads=32, kv_heads=8, d_ff=14336, vocab=131072),
+    "head_dim": 128,
+}
+_QWEN2 = {
+    **_sizes(layers=32, width=4096, heads=32, kv_heads=32, d_ff=22016, vocab=151936),
+    **_QWEN_WINDOWS,
+}
 _QWEN3 = _QWEN2 | {"head_dim": 128}
-_QWEN2_VL = _sizes(80, 8192, 64, 8, 29568, 152064) | _QWEN_WINDOWS | {"max_window_layers": 80}
-_QWEN_MOE = _sizes(24, 2048, 16, 16, 5632, 151936) | _QWEN_WINDOWS
-_QWEN_MOE |= {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
-_QWEN3_MOE = _sizes(24, 2048, 32, 4, 6144, 151936) | _QWEN_WINDOWS
-_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_GEMMA = _sizes(28, 3072, 16, 16, 24576, 256000) | _TIED | {"head_dim": 256}
-_GEMMA2 = _GEMMA | _sizes(26, 2304, 8, 4, 9216, 256000) | _WINDOW
-_LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536}
-_LATENT |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-_DEEPSEEK_V2 = _sizes(32, 4096, 32, None, 11008, 102400) | _LATENT
-_DEEPSEEK_V2 |= {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}
-_DEEPSEEK_V3 = _sizes(61, 7168, 128, 128, 18432, 129280) | _LATENT
-_DEEPSEEK_V3 |= {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
-_DEEPSEEK_V3 |= {"num_experts_per_tok": 8, "first_k_dense_replace": 3}
+_QWEN2_VL = {
+    **_sizes(layers=80, width=8192, heads=64, kv_heads=8, d_ff=29568, vocab=152064),
+    **_QWEN_WINDOWS,
+    "max_window_layers": 80,
+}
+_QWEN_MOE = {
+    **_sizes(layers=24, width=2048, heads=16, kv_heads=16, d_ff=5632, vocab=151936),
+    **_QWEN_WINDOWS,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+}
+_QWEN3_MOE = {
+    **_sizes(layers=24, width=2048, heads=32, kv_heads=4, d_ff=6144, vocab=151936),
+    **_QWEN_WINDOWS,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+_GEMMA = {
+    **_sizes(layers=28, width=3072, heads=16, kv_heads=16, d_ff=24576, vocab=256000),
+    **_TIED,
+    "head_dim": 256,
+}
+_GEMMA2 = {
+    **_sizes(layers=26, width=2304, heads=8, kv_heads=4, d_ff=9216, vocab=256000),
+    **_TIED,
+    **_WINDOW,
+    "head_dim": 256,
+}
+_DEEPSEEK_V2 = {
+    **_sizes(layers=32, width=4096, heads=32, kv_heads=None, d_ff=11008, vocab=102400),
+    **_LATENT_ATTENTION,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 1407,
+}
+_DEEPSEEK_V3 = {
+    **_sizes(layers=61, width=7168, heads=128, kv_heads=128, d_ff=18432, vocab=129280),
+    **_LATENT_ATTENTION,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 3,
+}
+_PHI3 = _sizes(layers=32, width=3072, heads=32, kv_heads=None, d_ff=8192, vocab=32064)
 _OLMO = _LLAMA | {"vocab_size": 50304}
-_OLMOE = _sizes(16, 2048, 16, None, 2048, 50304) | {"num_experts": 64, "num_experts_per_tok": 8}
-_SMOLLM3 = _sizes(36, 2048, 16, 4, 11008, 128256) | _TIED | {"use_sliding_window": False}
+_OLMOE = {
+    **_sizes(layers=16, width=2048, heads=16, kv_heads=None, d_ff=2048, vocab=50304),
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+}
+_SMOLLM3 = {
+    **_sizes(layers=36, width=2048, heads=16, kv_heads=4, d_ff=11008, vocab=128256),
+    **_TIED,
+    "use_sliding_window": False,
+}
 _GPT2 = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
 
-# Three families are not in transformers. Kimi K2 and MiMo bring classes that are DeepSeek-V3's and
-# Qwen2's under other names, and the first DeepSeek has no defaults here.
+# The keys are the values of `model_type`. Three families are not in transformers: Kimi K2 and MiMo
+# bring DeepSeek-V3's and Qwen2's classes under other names, and the first DeepSeek has no defaults.
 ARCHITECTURES = {
     "llama": Architecture(_dense, _LLAMA),
     "mistral": Architecture(_dense, _MISTRAL | _WINDOW),
     "ministral": Architecture(_dense, _MISTRAL | _WINDOW),
-    "ministral3": Architecture(_dense, _sizes(34, 4096, 32, 8, 14336, 131072) | {"head_dim": 128}),
+    "ministral3": Architecture(_dense, _MINISTRAL3),
     "mixtral": Architecture(_mixtral, _MISTRAL | _EIGHT_EXPERTS),
     "qwen2": Architecture(_qwen2, _QWEN2),
     "qwen2_moe": Architecture(_qwen2_moe, _QWEN_MOE | {"shared_expert_intermediate_size": 5632}),
@@ -220,7 +299,7 @@ ARCHITECTURES = {
     "deepseek_v2": Architecture(_deepseek, _DEEPSEEK_V2),
     "deepseek_v3": Architecture(_deepseek, _DEEPSEEK_V3),
     "kimi_k2": Architecture(_deepseek, _DEEPSEEK_V3),
-    "phi3": Architecture(_dense, _sizes(32, 3072, 32, None, 8192, 32064)),
+    "phi3": Architecture(_dense, _PHI3),
     "olmo": Architecture(_dense, _OLMO),
     "olmo2": Architecture(_olmo2, _OLMO),
     "olmo3": Architecture(_olmo2, _OLMO | _WINDOW),

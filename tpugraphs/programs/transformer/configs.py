@@ -1,15 +1,15 @@
 """A Hugging Face `config.json`, as the arguments of `Transformer`."""
 
 from pathlib import Path
-from typing import Any
 
 from tpugraphs.base.errors import InputError, first_line, warn
 from tpugraphs.base.files import decode_text, first_bytes, parse_json
 from tpugraphs.programs.transformer.architectures import ARCHITECTURES, Config, Fields
 from tpugraphs.programs.transformer.checkpoint_types import checkpoint_types
 
-_LARGEST_FILE_BYTES = 1 << 20
-# The text model of each of these, where the file does not name one.
+_LARGEST_FILE_BYTES = 1 << 20  # A real config has a few kilobytes.
+_LONGEST_QUOTE_CHARACTERS = 120  # An error quotes no more of an unknown architecture's names.
+# Each of these multimodal families has this text model, unless its file names another.
 _TEXT_MODELS = {
     "llava": "llama",
     "llava_next": "llama",
@@ -19,6 +19,7 @@ _TEXT_MODELS = {
 }
 # A file with several models may state these once, for all of them.
 _SHARED_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+# Each of these keys shows that the model has a part besides its text model.
 _TOWERS = {
     "vision_config": "vision tower",
     "vision_tower": "vision tower",
@@ -28,15 +29,16 @@ _TOWERS = {
 
 
 def read_config(path: Path) -> Fields:
-    """Returns the sizes and types of the file's text model, and warns of any other in it."""
+    """Returns the sizes and types of the file's text model, and warns if it has other models."""
     whole_config = _parsed(path)
     config = _text_config(whole_config)
     model_type = config["model_type"]
     if model_type not in ARCHITECTURES:
         classes = whole_config.get("architectures")
-        names = [*(classes if isinstance(classes, list) else ()), model_type]
+        names = [*classes, model_type] if isinstance(classes, list) else [model_type]
+        quoted_names = ", ".join(map(str, names))[:_LONGEST_QUOTE_CHARACTERS]
         raise InputError(
-            f"is of the architecture {', '.join(map(str, names))[:120]}, which is not covered. "
+            f"is of the architecture {quoted_names}, which is not covered. "
             f"These are: {', '.join(ARCHITECTURES)}. Describe another with tg.Transformer(...)."
         )
     architecture = ARCHITECTURES[model_type]
@@ -51,11 +53,12 @@ def read_config(path: Path) -> Fields:
 
 
 def _parsed(path: Path) -> Config:
+    """Returns the file's JSON object, which must have a `model_type`."""
     content = first_bytes(path, _LARGEST_FILE_BYTES + 1)
     if len(content) > _LARGEST_FILE_BYTES:
         raise InputError("is over 1 MiB, so it is no model's config.json.")
     try:
-        config: Any = parse_json(decode_text(content))
+        config = parse_json(decode_text(content))
     except ValueError as error:
         raise InputError(f"is not valid JSON ({first_line(error)}).") from error
     if not isinstance(config, dict) or not config.get("model_type"):

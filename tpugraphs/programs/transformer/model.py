@@ -25,7 +25,9 @@ from tpugraphs.programs.transformer.dimensions import Dimensions
 from tpugraphs.programs.transformer.setup import Setup
 from tpugraphs.programs.transformer.summary import Summary
 
-# The options that bear on each job, beside the job itself, its batch and its length.
+_Step = tuple[jax.stages.Wrapped, tuple[Any, ...]]  # A jitted function, and its arguments' shapes.
+
+# These options bear on each job, besides the job itself, its batch and its length.
 _OPTIONS_OF_JOB = {
     "train": ("weights", "matmuls", "attention", "remat", "offload", "microbatches"),
     "prefill": ("weights", "matmuls", "cache", "attention"),
@@ -37,34 +39,94 @@ _OPTIONS_OF_JOB = {
 class Transformer(Dimensions):
     """A decoder-only language model, which builds a JAX program for `estimate` and `compare`.
 
-    Its arguments are `layers, d_model, heads, kv_heads, head_dim, d_ff, vocab`, then
-    `gated_mlp=True, tied_embeddings=False, experts=0, experts_per_token=0`, and by keyword those
-    below. `parameters` counts its weights, and `active_parameters` those that one token meets.
+    It holds only sizes and no weights, so a model of any size takes no memory. State the sizes, or
+    read them from a Hugging Face model with `from_config`.
 
-    >>> f"{Transformer(32, 4096, 32, 8, 128, 14336, 128256).parameters:,}"
-    '8,030,261,248'
+    The constructor takes the attributes below, in their order. The first seven are required, and
+    those from `windows` on must be given by name. The last two are computed, and cannot be given.
 
     Attributes:
-        windows: how many tokens each layer attends to, repeated over the layers. 0 is all.
-        shared_d_ff: the width of an MLP that every token passes, beside the experts. `d_ff` is that
-            of one expert.
-        dense_layers, experts_every: the first so many layers have no experts, and of the others
-            only every so many has.
-        dense_d_ff: the width of those without. By default, `d_ff`.
-        q_rank, kv_rank: of latent attention's narrow projections.
-        rope_dim: what latent attention's queries and keys have beyond `head_dim`.
-        qk_norm, post_norms: whether queries and keys, and each block's result, are normalised.
-        positions: how many are embedded, in place of rotations.
-        value_dim: the size of each head's values, if it is not `head_dim`.
-        serving_weights, serving_matmuls: the types in which it is served, unless `build` is given
-            others. A config sets them by its `dtype` and `quantization_config`.
+        layers: the number of layers.
+        d_model: the model's width, which is the size of a token's embedding.
+        heads: the number of query heads in attention.
+        kv_heads: the number of key-value heads, which must divide `heads`.
+        head_dim: the size of each head's queries and keys.
+        d_ff: the hidden width of a layer's MLP, or of one expert in a model with experts.
+        vocab: the number of tokens in the vocabulary.
+        gated_mlp: whether an MLP has a gate, as in SwiGLU, and so three matrices in place of two.
+            The default is True.
+        tied_embeddings: whether the output head shares the embedding's weights. The default is
+            False.
+        experts: the number of experts in a layer. The default of 0 makes a dense model.
+        experts_per_token: the number of experts to which each token is sent, if there are any.
+        windows: how many tokens each layer attends to, as a pattern that repeats over the layers.
+            0 stands for all earlier tokens, so `(4096, 0)` gives every other layer a sliding
+            window. By default no layer has one.
+        shared_d_ff: the hidden width of an MLP that every token passes, beside its experts. By
+            default there is none.
+        dense_d_ff: the hidden width of the MLP in the layers without experts. By default it is
+            `d_ff`.
+        dense_layers: how many of the first layers have no experts. The default is 0.
+        experts_every: if this is n, only every nth layer has experts. The default is 1.
+        q_rank: the width to which multi-head latent attention, as in DeepSeek's models, compresses
+            the input of its queries. By default they are not compressed.
+        kv_rank: the width to which latent attention compresses its keys and values, and which it
+            caches. The default of 0 gives ordinary attention.
+        rope_dim: the size of the rotary part that latent attention's queries and keys have beyond
+            `head_dim`. The default is 0.
+        qk_norm: whether the queries and keys are normalised. The default is False.
+        post_norms: whether the results of attention and of the MLP are normalised, as well as their
+            inputs. The default is False.
+        positions: the number of learned position embeddings, as in GPT-2. With the default of 0,
+            the model has rotary embeddings instead.
+        value_dim: the size of each head's values. By default it is `head_dim`.
+        serving_weights: the type of the weights in prefill and decoding, unless `build` is given
+            another. The default is "bfloat16".
+        serving_matmuls: the type in which weights of that type are multiplied, unless `build` is
+            given another. The default is "bfloat16".
+        parameters: the number of weights in the model. Biases are left out.
+        active_parameters: the number of weights that one token meets, which leaves out the experts
+            to which it is not sent.
+
+    Examples:
+        This is Llama 3.1 8B:
+
+        >>> import tpugraphs as tg
+        >>> model = tg.Transformer(
+        ...     layers=32, d_model=4096, heads=32, kv_heads=8, head_dim=128, d_ff=14336,
+        ...     vocab=128256,
+        ... )
+        >>> f"{model.parameters:,}"
+        '8,030,261,248'
     """
 
     @classmethod
     def from_config(cls, path: StrPath) -> Self:
-        """From a Hugging Face `config.json`, or its folder."""
+        """Reads a model's sizes from its Hugging Face `config.json`.
+
+        The file's `dtype` and `quantization_config` set `serving_weights` and `serving_matmuls`. Of
+        a model that also takes images or sound, only the text model is read, with a warning.
+
+        Args:
+            path: the file, or the folder that holds it.
+
+        Returns:
+            The model that the file describes.
+
+        Raises:
+            InputError: if the file cannot be read, or its architecture is not covered. The message
+                then lists those that are.
+
+        Examples:
+            >>> import tpugraphs as tg
+            >>> model = tg.Transformer.from_config("Llama-3.1-8B/config.json")  # doctest: +SKIP
+            >>> model.layers  # doctest: +SKIP
+            32
+        """
         path = Path(path).expanduser()
-        with reading(path := path / "config.json" if path.is_dir() else path):
+        if path.is_dir():
+            path = path / "config.json"
+        with reading(path):
             return cls(**read_config(path))
 
     def build(
@@ -82,82 +144,136 @@ class Transformer(Dimensions):
         microbatches: int = 1,
         cache: str = "bfloat16",
     ) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
-        """A jitted function, its arguments as shapes, and the tokens of one call.
+        """Builds one step of training or serving, as a JAX function. No weights are allocated.
+
+        Give the function and its arguments to `estimate`. Or give `model.build` itself to
+        `compare`, which then searches for the best mesh and options. To keep an option out of that
+        search, fix it with `functools.partial`.
 
         Args:
-            mesh: with any of the axes `replica` (whole copies of the weights), `data` (the batch
-                and the weights are split), `expert`, `context` (the sequence is split) and `model`
-                (tensor parallelism). By default, one device.
-            job: "train", "prefill", or "decode", which gives each sequence one more token.
-            batch: the sequences on all devices together. By default 32, or the next that divides.
-            length: of each, or of its cache. It is padded where the mesh or a kernel needs that.
-            remat: what the backward pass finds kept, besides each layer's input: "full" for
-                nothing, "none" for all, or any of "qkv+attn_out+out_proj+mlp_in+mlp_out". "matmuls"
-                is all of these but `attn_out`.
-            offload: which of those, or the `input`, the host keeps.
-            attention: "flash" for the splash kernel or cuDNN's, or "dot".
-            weights: their type, which Adam's moments share. To train, it is "float32" unless you
-                give "bfloat16". To serve, it is `serving_weights` unless you give one of those,
-                "int8", "fp8" or "int4". The embedding and the head are never quantised.
-            matmuls: the type of the layers' products: any of those but "int4". By default it is
-                "bfloat16", or `serving_matmuls` where the model is served in its own type.
-            microbatches: into how many parts a training batch is cut, to add up their gradients.
-            cache: the type of the cached keys and values: any that `matmuls` takes.
+            mesh: the devices, as from `simulated_mesh`. By default there is one. The mesh may have
+                any of these axes: `replica` splits the batch and keeps whole copies of the weights,
+                `data` splits the batch and the weights (FSDP), `expert` splits the experts,
+                `context` splits each sequence, and `model` splits each matmul (tensor parallelism).
+            job: "train" for a step of AdamW, "prefill" to read prompts and fill the cache of keys
+                and values, or "decode" to give each sequence one more token.
+            batch: the number of sequences on all devices together. By default it is 32, or the next
+                number that the mesh and the microbatches divide.
+            length: the number of tokens in each sequence, or in its cache when decoding. It is
+                padded where the mesh or a kernel needs that.
+            remat: which activations training keeps for the backward pass, besides each layer's
+                input. The others are computed again. "full" keeps none, and "none" keeps all. Or
+                join any of these with "+": "qkv" (the queries, keys and values), "attn_out"
+                (attention's result), "out_proj" (its projection), "mlp_in" (the MLP's hidden
+                layer) and "mlp_out" (its result). "matmuls" keeps all of these but "attn_out".
+            offload: which activations are kept in the host's memory. Join any of those five names,
+                or "input" for each layer's input, with "+". By default none is.
+            attention: "flash" for a fused kernel, which is splash attention on a TPU and cuDNN's on
+                a GPU, or "dot" for plain matmuls. Decoding always uses plain matmuls.
+            weights: the type of the weights, and of Adam's moments. To train, it is "float32"
+                unless you give "bfloat16". To serve, it is `serving_weights` unless you give
+                "float32", "bfloat16", "int8", "fp8" or "int4". The embedding and the output head
+                are never quantised.
+            matmuls: the type in which the layers multiply: "float32", "bfloat16", "int8" or "fp8".
+                By default it is "bfloat16", or `serving_matmuls` if the model is served with its
+                `serving_weights`.
+            microbatches: the number of parts into which a training batch is cut. They run one after
+                another, and their gradients are accumulated.
+            cache: the type of the cached keys and values, which may be any that `matmuls` takes.
+
+        Returns:
+            A tuple of the jitted function, its arguments as shapes with shardings, and the number
+            of tokens that one call processes.
+
+        Raises:
+            InputError: if an option has an unknown value, or the mesh does not divide the batch or
+                the model evenly.
+
+        Examples:
+            >>> import tpugraphs as tg
+            >>> model = tg.Transformer(2, 256, 4, 2, 64, 1024, 8000)
+            >>> step, args, tokens = model.build(job="prefill", batch=8, length=512)
+            >>> tokens
+            4096
+            >>> estimate = tg.estimate(step, *args, device="tpu-v5e")  # doctest: +SKIP
         """
-        mesh = simulated_mesh(data=1) if mesh is None else mesh
-        sizes = {"batch": batch, "length": length, "microbatches": microbatches}
-        kept = {"remat": remat, "offload": offload}
-        types = {"weights": weights, "matmuls": matmuls, "cache": cache}
-        setup = Setup.of(self, mesh, {"job": job, "attention": attention, **sizes, **kept, **types})
-        function, args = _JOBS[job](setup)
-        function.summary = _summary(setup)
-        return function, args, setup.tokens.per_call
-
-
-def _summary(setup: Setup) -> Summary:
-    options = {"job": setup.job, "batch": setup.batch, "length": setup.asked_length}
-    options |= {name: getattr(setup, name) or "none" for name in _OPTIONS_OF_JOB[setup.job]}
-    return Summary(setup.model, options, setup.tokens, setup.length)
-
-
-def _train(setup: Setup) -> tuple[Any, tuple[Any, ...]]:
-    weights = abstract_weights(setup)
-    tokens = abstract_tokens(setup, setup.batch, setup.length)
-    moments = optax.tree.map_params(
-        training.OPTIMISER,
-        lambda _, weight: weight,
-        jax.eval_shape(training.OPTIMISER.init, weights),
-        weights,
-    )
-    kept = jax.tree.map(lambda leaf: leaf.sharding, (weights, moments))
-    step = jax.jit(
-        partial(training.train_step, setup), donate_argnums=(0, 1), out_shardings=(*kept, None)
-    )
-    return step, (weights, moments, tokens, tokens)
-
-
-def _prefill(setup: Setup) -> tuple[Any, tuple[Any, ...]]:
-    args = abstract_weights(setup), abstract_tokens(setup, setup.batch, setup.length)
-    return jax.jit(partial(serving.prefill_step, setup)), args
-
-
-def _decode(setup: Setup) -> tuple[Any, tuple[Any, ...]]:
-    setup = setup.with_heads_for_each_device()
-    caches = abstract_caches(setup)
-    tokens = abstract_tokens(setup, setup.batch)
-    kept = jax.tree.map(lambda leaf: leaf.sharding, (tokens, caches))
-    step = jax.jit(partial(serving.decode_step, setup), donate_argnums=1, out_shardings=kept)
-    return step, (abstract_weights(setup), caches, tokens, jax.ShapeDtypeStruct((), jnp.int32))
-
-
-_JOBS = {"train": _train, "prefill": _prefill, "decode": _decode}
+        if mesh is None:
+            mesh = simulated_mesh(data=1)
+        options = {
+            "job": job,
+            "batch": batch,
+            "length": length,
+            "remat": remat,
+            "offload": offload,
+            "attention": attention,
+            "weights": weights,
+            "matmuls": matmuls,
+            "microbatches": microbatches,
+            "cache": cache,
+        }
+        setup = Setup.of(self, mesh, options)
+        step, args = _BUILD_STEP[job](setup)
+        step.summary = _summary(setup)  # type: ignore[attr-defined]  # `summary_of` reads it.
+        return step, args, setup.tokens.per_call
 
 
 def presets() -> dict[str, Transformer]:
-    """Llama 3.2 1B, and the three sizes of Llama 3.1."""
+    """Returns Llama 3.2 1B and the three sizes of Llama 3.1, by their names on the command line."""
     return {
         "llama-1b": Transformer(16, 2048, 32, 8, 64, 8192, 128_256, tied_embeddings=True),
         "llama-8b": Transformer(32, 4096, 32, 8, 128, 14336, 128_256),
         "llama-70b": Transformer(80, 8192, 64, 8, 128, 28672, 128_256),
         "llama-405b": Transformer(126, 16384, 128, 8, 128, 53248, 128_256),
     }
+
+
+def _summary(setup: Setup) -> Summary:
+    options = {"job": setup.job, "batch": setup.batch, "length": setup.asked_length}
+    for name in _OPTIONS_OF_JOB[setup.job]:
+        options[name] = getattr(setup, name) or "none"  # An empty `offload` is shown as "none".
+    return Summary(setup.model, options, setup.tokens, setup.length)
+
+
+def _build_train(setup: Setup) -> _Step:
+    """Returns a step that updates the weights and the optimiser's moments in place."""
+    weights = abstract_weights(setup)
+    tokens = abstract_tokens(setup)
+    targets = tokens
+    # Each moment takes the shape, the type and the sharding of its weight.
+    unsharded_moments = jax.eval_shape(training.OPTIMISER.init, weights)
+    moments = optax.tree.map_params(
+        training.OPTIMISER, lambda _moment, weight: weight, unsharded_moments, weights
+    )
+    step = jax.jit(
+        partial(training.train_step, setup),
+        donate_argnums=(0, 1),
+        out_shardings=(_shardings_of(weights), _shardings_of(moments), None),
+    )
+    return step, (weights, moments, tokens, targets)
+
+
+def _build_prefill(setup: Setup) -> _Step:
+    step = jax.jit(partial(serving.prefill_step, setup))
+    return step, (abstract_weights(setup), abstract_tokens(setup))
+
+
+def _build_decode(setup: Setup) -> _Step:
+    """Returns a step that updates the caches in place."""
+    setup = setup.with_heads_for_each_device()
+    caches = abstract_caches(setup)
+    tokens = abstract_tokens(setup)
+    position = jax.ShapeDtypeStruct((), jnp.int32)
+    step = jax.jit(
+        partial(serving.decode_step, setup),
+        donate_argnums=1,
+        out_shardings=_shardings_of((tokens, caches)),
+    )
+    return step, (abstract_weights(setup), caches, tokens, position)
+
+
+_BUILD_STEP = {"train": _build_train, "prefill": _build_prefill, "decode": _build_decode}
+
+
+def _shardings_of(arrays: Any) -> Any:
+    """Returns a pytree of arrays, with each array replaced by its sharding."""
+    return jax.tree.map(lambda array: array.sharding, arrays)

@@ -1,4 +1,9 @@
-"""From a layer's input to attention's queries, keys and values."""
+"""The projections from a layer's input to attention's queries, keys and values.
+
+The `inputs` here are `[batch, length, d_model]`, and their `positions` are `[length]`. In the
+formulas, `b` is the batch, `l` the length, `e` the input's width, `r` a latent's rank, `h` the
+head, `d` its depth, and `f` all heads' features in one axis.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from tpugraphs.programs.transformer.matmuls import Weights, product
+from tpugraphs.programs.transformer.matmuls import GroupQuantised, Weights, product
 from tpugraphs.programs.transformer.setup import Setup
+from tpugraphs.programs.transformer.sharding import split_by_head
+
+# These two are the usual values. Neither changes a cost.
+_NORM_EPSILON = 1e-6
+_ROPE_BASE = 10_000.0
 
 
 class Latent(NamedTuple):
@@ -24,7 +34,14 @@ class Latent(NamedTuple):
 
 
 class Projected(NamedTuple):
-    """The queries, keys and values are `[batch, length, heads, depth]`."""
+    """The operands of attention.
+
+    Attributes:
+        query: `[batch, length, heads, depth]`.
+        key: `[batch, length, kv_heads, depth]`.
+        value: `[batch, length, kv_heads, value_depth]`.
+        latent: what the keys and values were made from, if the model has latent attention.
+    """
 
     query: Array
     key: Array
@@ -32,68 +49,86 @@ class Projected(NamedTuple):
     latent: Latent | None
 
 
-def normalised(x: Array, scale: Array | None) -> Array:
-    """Applies RMSNorm, unless the model has no `scale` here."""
+def rms_norm(activations: Array, scale: Array | None) -> Array:
+    """Applies RMSNorm along the last axis, in float32. Without a `scale`, it does nothing."""
     if scale is None:
-        return x
-    wide = x.astype(jnp.float32)
-    normal = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)
-    return normal.astype(x.dtype) * scale.astype(x.dtype)
+        return activations
+    wide = activations.astype(jnp.float32)
+    mean_square = jnp.mean(wide * wide, axis=-1, keepdims=True)
+    normalised = wide * jax.lax.rsqrt(mean_square + _NORM_EPSILON)
+    return normalised.astype(activations.dtype) * scale.astype(activations.dtype)
 
 
-def projected(setup: Setup, weights: Weights, x: Array, positions: Array) -> Projected:
+def project(setup: Setup, weights: Weights, inputs: Array, positions: Array) -> Projected:
     """Returns the queries, keys and values of these tokens, with their positions applied."""
     model = setup.model
-    latent = latent_of(setup, weights, x, positions) if model.kv_rank else None
-    query = query_of(setup, weights, x, positions)
-    source = latent.compressed if latent else x
-    key = normalised(_heads(setup, source, weights["key"]), weights.get("key_norm"))
-    value = _heads(setup, source, weights["value"])
-    if latent:
-        shape = (*key.shape[:3], model.rope_dim)
-        key = jnp.concatenate([key, jnp.broadcast_to(latent.rotary_key[:, :, None], shape)], -1)
+    latent = project_latent(setup, weights, inputs, positions) if model.kv_rank else None
+    query = project_query(setup, weights, inputs, positions)
+
+    kv_inputs = inputs if latent is None else latent.compressed
+    key = _project_kv_heads(setup, kv_inputs, weights["key"])
+    key = rms_norm(key, weights.get("key_norm"))
+    value = _project_kv_heads(setup, kv_inputs, weights["value"])
+    if latent is not None:
+        rotary_shape = (*key.shape[:3], model.rope_dim)
+        rotary_key = jnp.broadcast_to(latent.rotary_key[:, :, None], rotary_shape)
+        key = jnp.concatenate([key, rotary_key], axis=-1)
     elif not model.positions:
-        key = _rotated(key, positions)
-    query, key, value = (checkpoint_name(setup.by_head(y), "qkv") for y in (query, key, value))
+        key = _rotate(key, positions)
+
+    query = checkpoint_name(split_by_head(setup, query), "qkv")
+    key = checkpoint_name(split_by_head(setup, key), "qkv")
+    value = checkpoint_name(split_by_head(setup, value), "qkv")
     return Projected(query, key, value, latent)
 
 
-def query_of(setup: Setup, weights: Weights, x: Array, positions: Array) -> Array:
-    """Returns the scaled queries. In latent attention, their last `rope_dim` entries rotate."""
+def project_query(setup: Setup, weights: Weights, inputs: Array, positions: Array) -> Array:
+    """Returns the scaled queries. In latent attention only their last `rope_dim` entries rotate."""
     model = setup.model
     if model.q_rank:
-        narrow = product("ble,er->blr", x, weights["query_down"], setup.matmuls)
-        x = normalised(narrow, weights["query_down_norm"])
-    query = setup.by_head(product("ble,ehd->blhd", x, weights["query"], setup.matmuls))
-    query = normalised(query, weights.get("query_norm"))
+        compressed = product("ble,er->blr", inputs, weights["query_down"], setup.matmuls)
+        inputs = rms_norm(compressed, weights["query_down_norm"])
+    query = product("ble,ehd->blhd", inputs, weights["query"], setup.matmuls)
+    query = rms_norm(split_by_head(setup, query), weights.get("query_norm"))
     if model.kv_rank:
-        rotary = _rotated(query[..., model.head_dim :], positions)
-        query = jnp.concatenate([query[..., : model.head_dim], rotary], -1)
+        rotary_query = _rotate(query[..., model.head_dim :], positions)
+        query = jnp.concatenate([query[..., : model.head_dim], rotary_query], axis=-1)
     elif not model.positions:
-        query = _rotated(query, positions)
-    return query * query.shape[-1] ** -0.5
+        query = _rotate(query, positions)
+    depth = query.shape[-1]
+    return query * depth**-0.5
 
 
-def latent_of(setup: Setup, weights: Weights, x: Array, positions: Array) -> Latent:
+def project_latent(setup: Setup, weights: Weights, inputs: Array, positions: Array) -> Latent:
     """Returns the narrow projection of these tokens that latent attention works from."""
     rank = setup.model.kv_rank
-    narrow = product("ble,er->blr", x, weights["kv_down"], setup.matmuls)
-    compressed = normalised(narrow[..., :rank], weights["kv_down_norm"])
-    rotary_key = _rotated(narrow[:, :, None, rank:], positions)[:, :, 0]
+    projection = product("ble,er->blr", inputs, weights["kv_down"], setup.matmuls)
+    compressed = rms_norm(projection[..., :rank], weights["kv_down_norm"])
+    key_as_one_head = projection[:, :, None, rank:]
+    rotary_key = _rotate(key_as_one_head, positions)[:, :, 0]
     return Latent(compressed, rotary_key)
 
 
-def _heads(setup: Setup, x: Array, matrix: Array) -> Array:
-    flat = setup.by_head(product("ble,ef->blf", x, matrix, setup.matmuls))
-    return flat.reshape(*x.shape[:2], setup.model.kv_heads, -1)
+def _project_kv_heads(setup: Setup, inputs: Array, matrix: Array | GroupQuantised) -> Array:
+    """Returns keys or values of `[batch, length, kv_heads, depth]`."""
+    batch, length, _ = inputs.shape
+    features = split_by_head(setup, product("ble,ef->blf", inputs, matrix, setup.matmuls))
+    return features.reshape(batch, length, setup.model.kv_heads, -1)
 
 
-def _rotated(x: Array, positions: Array) -> Array:
-    """Applies rotary position embeddings."""
-    half = x.shape[-1] // 2
-    angles = positions[:, None, None] * 10_000.0 ** -(jnp.arange(half) / max(half, 1))
-    sine = jnp.sin(angles).astype(x.dtype)
-    cosine = jnp.cos(angles).astype(x.dtype)
-    first, second, rest = jnp.split(x, [half, 2 * half], -1)
-    turned = [first * cosine - second * sine, second * cosine + first * sine]
-    return jnp.concatenate([*turned, rest] if rest.size else turned, -1)
+def _rotate(heads: Array, positions: Array) -> Array:
+    """Applies rotary position embeddings (RoPE) to `[batch, length, heads, depth]`.
+
+    Each entry of the depth's first half turns with one of the second. An odd entry stays as it is.
+    """
+    pairs = heads.shape[-1] // 2
+    positions = positions[:, None, None]
+    frequencies = _ROPE_BASE ** -(jnp.arange(pairs) / max(pairs, 1))
+    angles = positions * frequencies
+    sine = jnp.sin(angles).astype(heads.dtype)
+    cosine = jnp.cos(angles).astype(heads.dtype)
+    first, second, unpaired = jnp.split(heads, [pairs, 2 * pairs], axis=-1)
+    parts = [first * cosine - second * sine, second * cosine + first * sine]
+    if unpaired.size:
+        parts.append(unpaired)
+    return jnp.concatenate(parts, axis=-1)

@@ -1,19 +1,20 @@
 """How a model is run: which mesh axes split what, the types, and what the backward pass keeps."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import lcm, prod
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec as P
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec as P
+from jax.typing import DTypeLike
 
 from tpugraphs.base.arrays import round_up
 from tpugraphs.base.errors import InputError
 from tpugraphs.programs.transformer.dimensions import Dimensions, Tokens, Weight, flops_per_token
-from tpugraphs.xla.internals import cudnn
+from tpugraphs.programs.transformer.remat import kept_activations, offloaded_activations
+
+Axes = tuple[str, ...]  # The names of some of a mesh's axes.
 
 AXES = ("replica", "data", "expert", "context", "model")
 TYPES = {
@@ -26,22 +27,25 @@ TYPES = {
 QUANTISED_TYPES = ("int8", "fp8", "int4")
 _TRAINED_TYPES = ("float32", "bfloat16")
 _COMPUTED_TYPES = (*_TRAINED_TYPES, "int8", "fp8")
-_KEPT = ("qkv", "attn_out", "out_proj", "mlp_in", "mlp_out")
-_OFFLOADED = ("input", *_KEPT)
-_POLICIES = {"full": "", "none": "+".join(_KEPT), "matmuls": "qkv+out_proj+mlp_in+mlp_out"}
-_DEFAULT_BATCH = 32
-Axes = tuple[str, ...]
+_DEFAULT_BATCH_SEQUENCES = 32  # The docstring of `Transformer.build` promises this.
+_LARGEST_COUNT = 2**31 - 1  # JAX indexes arrays with int32.
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The fields after `mesh` are the arguments of `Transformer.build`, with defaults filled in.
+    """The plan of one step. It is checked when it is made, and needs neither devices nor tracing.
 
-    `length` is padded until the mesh splits it evenly, and `asked_length` is the user's.
+    The fields from `mesh` to `cache` are the arguments of `Transformer.build`, with their defaults
+    filled in.
+
+    Attributes:
+        offload: as for `build`, but "" where nothing is offloaded.
+        length: the tokens of each sequence, padded until the mesh splits them evenly.
+        asked_length: the length that the user gave.
     """
 
     model: Dimensions
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
     job: str
     batch: int
     length: int
@@ -55,81 +59,94 @@ class Setup:
     asked_length: int
 
     @classmethod
-    def of(cls, model: Dimensions, mesh: Any, options: Mapping[str, Any]) -> "Setup":
-        """From all the arguments of `build`. An abstract mesh will do, unless it is to be built."""
+    def of(
+        cls, model: Dimensions, mesh: Mesh | AbstractMesh, options: Mapping[str, Any]
+    ) -> "Setup":
+        """Returns the setup for a call of `build`, whose other arguments are all in `options`.
 
-        def ways(*axes: str) -> int:
-            return prod(mesh.shape.get(axis, 1) for axis in axes)
-
+        An abstract mesh will do, unless the step is to be built.
+        """
         fields = dict(options)
-        for name in ("length", "microbatches"):
-            _require_count(name, fields[name])
+        _require_count("length", fields["length"])
+        _require_count("microbatches", fields["microbatches"])
         if fields["batch"] is None:
-            batch_shards = ways("replica", "data", "expert") * fields["microbatches"]
-            fields["batch"] = round_up(_DEFAULT_BATCH, multiple=batch_shards)
+            batch_parts = _shards(mesh, ("replica", "data", "expert")) * fields["microbatches"]
+            fields["batch"] = round_up(_DEFAULT_BATCH_SEQUENCES, multiple=batch_parts)
         _require_count("batch", fields["batch"])
+
         if fields["offload"] in (None, "none"):
             fields["offload"] = ""
         for name, default in _default_types(model, fields["job"], fields["weights"]).items():
             if fields[name] is None:
                 fields[name] = default
-        length_shards = ways("context") if fields["job"] == "decode" else ways("context", "model")
+
+        length_axes = ("context",) if fields["job"] == "decode" else ("context", "model")
         fields["asked_length"] = fields["length"]
-        fields["length"] = round_up(fields["length"], multiple=length_shards)
+        fields["length"] = round_up(fields["length"], multiple=_shards(mesh, length_axes))
         return cls(model, mesh, **fields)
 
     def __post_init__(self) -> None:
-        if unknown := [axis for axis in self.mesh.axis_names if axis not in AXES]:
-            raise InputError(
-                f"the mesh has an axis {unknown[0]!r}. Give any of: {', '.join(AXES)}."
-            )
-        if AxisType.Explicit in self.mesh.axis_types:
-            raise InputError("the mesh's axes must be Auto, as those of tg.simulated_mesh are.")
+        _require_usable_axes(self.mesh)
         _require_among("job", self.job, ("train", "prefill", "decode"))
         _require_among("attention", self.attention, ("flash", "dot"))
         _require_among("matmuls", self.matmuls, _COMPUTED_TYPES)
         _require_among("weights", self.weights, _TRAINED_TYPES if self.job == "train" else TYPES)
         _require_among("cache", self.cache, _COMPUTED_TYPES)
-        self.policy()
+        # These two raise an error for a name that is not known.
+        kept_activations(self.remat)
+        offloaded_activations(self.offload)
         self._require_even_splits()
 
     @property
-    def dtype(self) -> Any:
-        """Of the activations."""
+    def dtype(self) -> DTypeLike:
+        """The type of the activations."""
         return jnp.float32 if self.matmuls == "float32" else jnp.bfloat16
 
     @property
     def batch_axes(self) -> Axes:
-        """While decoding there may be one sequence, so every expert's devices see all of them."""
-        return self.among("replica", "data", *(() if self.job == "decode" else ("expert",)))
+        """The axes that split the batch.
+
+        Decoding may have a single sequence, so there all devices along `expert` see all sequences.
+        """
+        if self.job == "decode":
+            return self.among("replica", "data")
+        return self.among("replica", "data", "expert")
 
     @property
     def length_axes(self) -> Axes:
-        """Between matmuls, the model axis splits the sequence too."""
+        """The axes that split a step's sequences between blocks, where `model` splits them too."""
         return () if self.job == "decode" else self.among("context", "model")
 
     @property
+    def context_axes(self) -> Axes:
+        """The axes that split a step's sequences within a block, where `model` splits features."""
+        return () if self.job == "decode" else self.among("context")
+
+    @property
     def tensor_axes(self) -> Axes:
+        """The axes of tensor parallelism, which split the features within a block."""
         return self.among("expert", "model") if self.job == "decode" else self.among("model")
 
     @property
     def head_axes(self) -> Axes:
+        """The tensor axes, as far as they split the attention heads evenly."""
         return self.dividing(self.model.heads, self.tensor_axes)
 
     @property
     def tokens(self) -> Tokens:
-        """Those of one call, without padding."""
-        count = self.batch * (1 if self.job == "decode" else self.asked_length)
+        """The tokens of one call and their FLOPs, without padding."""
+        count = self.batch if self.job == "decode" else self.batch * self.asked_length
         return Tokens(count, count * flops_per_token(self.model, self.job, self.asked_length))
 
     @property
     def offloaded(self) -> set[str]:
-        return _names("offload", self.offload, _OFFLOADED)
+        """The activations that the host keeps for the backward pass."""
+        return offloaded_activations(self.offload)
 
     @property
     def kept(self) -> set[str]:
-        """On the device, besides each layer's input."""
-        return _names("remat", _POLICIES.get(self.remat, self.remat), _KEPT) - self.offloaded
+        """The activations that the device keeps for the backward pass, besides a layer's input."""
+        return kept_activations(self.remat) - self.offloaded
 
     def with_heads_for_each_device(self) -> "Setup":
         """Gives devices that share a key-value head a copy each, so decoding needs no transfer."""
@@ -137,101 +154,74 @@ class Setup:
         return replace(self, model=replace(self.model, kv_heads=kv_heads))
 
     def among(self, *axes: str) -> Axes:
+        """Returns those of these axes along which the mesh has more than one device."""
         return tuple(axis for axis in axes if self.mesh.shape.get(axis, 1) > 1)
 
     def ways(self, axes: Axes) -> int:
-        return prod(self.mesh.shape[axis] for axis in axes)
+        """Returns the number of shards into which these axes together split an array."""
+        return _shards(self.mesh, axes)
 
     def dividing(self, size: int, axes: Axes) -> Axes:
-        """As many of the last of these axes as split so many items evenly."""
-        return axes if size % self.ways(axes) == 0 else self.dividing(size, axes[1:])
+        """Returns the axes, less as many of the first as must go for the rest to divide `size`."""
+        while size % self.ways(axes):
+            axes = axes[1:]
+        return axes
 
     def stored(self, weight: Weight) -> P:
-        """Over the axes that split tokens, a weight lies in parts, to be gathered for each use."""
-        gathered = (
-            self.among("data", "expert", "context") if self.job != "decode" else self.among("data")
-        )
-        return self._spec(weight, gathered)
+        """Returns how a weight is split between its uses.
+
+        The axes that split tokens also split the weight's width, as in fully sharded data
+        parallelism (FSDP). Each use gathers those parts.
+        """
+        if self.job == "decode":
+            return self._weight_spec(weight, fsdp_axes=self.among("data"))
+        return self._weight_spec(weight, fsdp_axes=self.among("data", "expert", "context"))
 
     def used(self, weight: Weight) -> P:
-        return self._spec(weight, ())
+        """Returns how a weight is split in its matmul, once its parts have been gathered."""
+        return self._weight_spec(weight, fsdp_axes=())
 
-    def split(self, x: Array, *spec: Any) -> Array:
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, P(*spec)))
-
-    def gathered(self, x: Array, weight: Weight, spec: P) -> Array:
-        """A stored weight in the activations' type, unless it is narrower, and then split so."""
-        x = x if x.dtype.itemsize == 1 else x.astype(self.dtype)
-        return self.split(self.split(x, *self.stored(weight)), *spec)
-
-    def by_token(self, x: Array) -> Array:
-        """`[batch, length, ...]`, with each token on one device."""
-        return self.split(x, self.batch_axes, self.length_axes)
-
-    def by_feature(self, x: Array, axes: Axes | None = None) -> Array:
-        """`[batch, length, features, ...]`, as it leaves a matmul whose weights are split."""
-        length = () if self.job == "decode" else self.among("context")
-        features = self.dividing(x.shape[2], self.tensor_axes if axes is None else axes)
-        return self.split(x, self.batch_axes, length, features)
-
-    def by_head(self, x: Array) -> Array:
-        return self.by_feature(x, self.head_axes)
-
-    def whole_features(self, x: Array) -> Array:
-        """`[batch, length, ...]`, as it enters one."""
-        return self.split(x, self.batch_axes, () if self.job == "decode" else self.among("context"))
-
-    def policy(self) -> Callable[..., Any]:
-        """For `jax.checkpoint`. Elementwise work is always done again, as the compiler would."""
-        policies, kept, offloaded = jax.checkpoint_policies, self.kept, self.offloaded
-        if offloaded:
-            return policies.save_and_offload_only_these_names(
-                names_which_can_be_saved=kept,
-                names_which_can_be_offloaded=offloaded,
-                offload_src="device",
-                offload_dst="pinned_host",
-            )
-        named = policies.save_only_these_names(*kept)
-
-        def is_kept(primitive: Any, *args: Any, **params: Any) -> bool:
-            if cudnn.is_forward(primitive):  # Its statistics have no name.
-                return "attn_out" in kept
-            is_matmul = policies.dots_saveable(primitive, *args, **params)
-            return named(primitive, *args, **params) or (is_matmul and self.remat == "none")
-
-        return is_kept
-
-    def _spec(self, weight: Weight, gathered: Axes) -> P:
-        rules = {"embed": gathered, "heads": self.head_axes}
-        rules |= dict.fromkeys(("mlp", "vocab"), self.tensor_axes)
-        if "experts" in weight.axes:
-            rules = {name: tuple(x for x in axes if x != "expert") for name, axes in rules.items()}
+    def _weight_spec(self, weight: Weight, fsdp_axes: Axes) -> P:
+        """Maps a weight's logical axes to the mesh's, as MaxText's `logical_axis_rules` do."""
+        rules: dict[str | None, Axes] = {
+            "embed": fsdp_axes,
+            "heads": self.head_axes,
+            "mlp": self.tensor_axes,
+            "vocab": self.tensor_axes,
+        }
+        if "experts" in weight.axes:  # A mesh axis can split only one dimension of an array.
+            for logical_axis, mesh_axes in rules.items():
+                rules[logical_axis] = tuple(axis for axis in mesh_axes if axis != "expert")
             rules["experts"] = self.among("expert")
-        named = zip(weight.shape, weight.axes, strict=True)
-        return P(*(self.dividing(size, rules.get(name or "", ())) for size, name in named))
+        spec = [
+            self.dividing(size, rules.get(logical_axis, ()))
+            for size, logical_axis in zip(weight.shape, weight.axes, strict=True)
+        ]
+        return P(*spec)
 
     def _require_even_splits(self) -> None:
-        model, tensor = self.model, self.among("model")
-        is_decoding = self.job == "decode"
-        splits = [
-            ("a batch", self.batch, self.batch_axes),
-            ("heads", model.heads, tensor if is_decoding else self.length_axes),
-            ("d_ff", model.d_ff, tensor),
-            ("d_model", model.d_model, self.among("data")),
-            ("experts", model.experts or 1, self.among("expert")),
-        ]
-        for name, size, axes in splits:
-            if size % self.ways(axes):
-                mesh = ", ".join(f"{axis}={self.mesh.shape[axis]}" for axis in axes)
-                size = model.experts if name == "experts" else size
-                raise InputError(
-                    f"{name} of {size:,} cannot be divided by {self.ways(axes):,} ({mesh})."
-                )
-        if (own := self.batch // self.ways(self.batch_axes)) % self.microbatches:
+        model = self.model
+        # Within attention, the axes that otherwise split the sequence split the heads.
+        attention_axes = self.among("model") if self.job == "decode" else self.length_axes
+        self._require_divisible("a batch", self.batch, self.batch_axes)
+        self._require_divisible("heads", model.heads, attention_axes)
+        self._require_divisible("d_ff", model.d_ff, self.among("model"))
+        self._require_divisible("d_model", model.d_model, self.among("data"))
+        self._require_divisible("experts", model.experts, self.among("expert"))
+
+        sequences_per_device = self.batch // self.ways(self.batch_axes)
+        if sequences_per_device % self.microbatches:
             raise InputError(
-                f"a batch of {self.batch:,} leaves a device {own:,} sequences, which "
-                f"{self.microbatches:,} microbatches cannot divide."
+                f"a batch of {self.batch:,} leaves a device {sequences_per_device:,} sequences, "
+                f"which {self.microbatches:,} microbatches cannot divide."
             )
+
+    def _require_divisible(self, name: str, size: int, axes: Axes) -> None:
+        """Raises an error unless the axes split `size` evenly. No axis can split a size of 0."""
+        shards = self.ways(axes)
+        if max(size, 1) % shards:
+            mesh = ", ".join(f"{axis}={self.mesh.shape[axis]}" for axis in axes)
+            raise InputError(f"{name} of {size:,} cannot be divided by {shards:,} ({mesh}).")
 
 
 def abstract_mesh(axes: Mapping[str, int]) -> AbstractMesh:
@@ -239,8 +229,18 @@ def abstract_mesh(axes: Mapping[str, int]) -> AbstractMesh:
     return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
 
 
+def _shards(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
+    """Returns the product of these axes' sizes. An axis that the mesh lacks has size 1."""
+    sizes = mesh.shape
+    return prod(sizes.get(axis, 1) for axis in axes)
+
+
 def _default_types(model: Dimensions, job: str, weights: str | None) -> dict[str, str]:
-    """Training keeps float32 weights, whatever a checkpoint has. Serving takes the checkpoint's."""
+    """Returns the defaults of the options `weights` and `matmuls`.
+
+    Training keeps float32 weights, whatever a checkpoint has. Serving takes the checkpoint's types,
+    unless the user asks for other weights.
+    """
     if job == "train" or weights not in (None, model.serving_weights):
         return {"weights": "float32", "matmuls": "bfloat16"}
     if model.serving_weights not in TYPES:
@@ -251,18 +251,19 @@ def _default_types(model: Dimensions, job: str, weights: str | None) -> dict[str
     return {"weights": model.serving_weights, "matmuls": model.serving_matmuls}
 
 
+def _require_usable_axes(mesh: Mesh | AbstractMesh) -> None:
+    for axis in mesh.axis_names:
+        if axis not in AXES:
+            raise InputError(f"the mesh has an axis {axis!r}. Give any of: {', '.join(AXES)}.")
+    if AxisType.Explicit in mesh.axis_types:
+        raise InputError("the mesh's axes must be Auto, as those of tg.simulated_mesh are.")
+
+
 def _require_count(option: str, value: object) -> None:
-    if type(value) is not int or not 0 < value < 2**31:
+    if type(value) is not int or not 1 <= value <= _LARGEST_COUNT:
         raise InputError(f"{option} is {value!r}. Give a whole number from 1 up.")
 
 
-def _names(option: str, text: str, known: Collection[str]) -> set[str]:
-    if not isinstance(text, str) or (names := {*text.split("+")} - {""}) - {*known}:
-        others = "full, none, matmuls, or " if option == "remat" else ""
-        raise InputError(f"{option} is {text!r}. Give {others}any of {'+'.join(known)}.")
-    return names
-
-
 def _require_among(option: str, value: object, known: Collection[str]) -> None:
-    if value not in [*known]:
+    if value not in list(known):  # Unlike a dict, a list can be searched for an unhashable value.
         raise InputError(f"{option} is {value!r}. Give one of: {', '.join(known)}.")

@@ -8,10 +8,12 @@ from tpugraphs.programs.transformer.splash_blocks import padded_length
 
 
 class Summary(NamedTuple):
-    """A function from `Transformer.build` has this as its `summary`.
+    """The description that a function from `Transformer.build` carries as its `summary`.
 
     Attributes:
+        model: the model that built the function.
         options: the arguments of `build` that bear on its job, with the defaults filled in.
+        tokens: the work of one call.
         split_length: the length, once it has been padded for the mesh to split it evenly.
     """
 
@@ -22,19 +24,24 @@ class Summary(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The model's arguments, as plain values."""
+        """The model's arguments, as values that JSON can hold."""
         return asdict(self.model) | {"windows": list(self.model.windows)}
 
     def padded_length(self, platform: str) -> int:
-        """Returns the longest that any layer's attention makes a sequence on this platform."""
-        if platform != "tpu" or self.options.get("attention") != "flash":
-            return self.split_length
+        """Returns the greatest length to which any layer pads a sequence on this platform."""
         length = self.split_length
-        windows = (kind.window if kind.window < length else 0 for kind in layer_kinds(self.model))
+        uses_splash = platform == "tpu" and self.options.get("attention") == "flash"
+        if not uses_splash:
+            return length
+        # A window that covers the whole sequence counts as none.
+        windows = [
+            layer_kind.window if layer_kind.window < length else 0
+            for layer_kind in layer_kinds(self.model)
+        ]
         return max(padded_length(length, window) for window in windows)
 
 
-def summary_of(function: Any) -> Summary | None:
-    """Returns None for any function that no `Transformer` has built."""
+def summary_of(function: object) -> Summary | None:
+    """Returns a function's summary, or None if no `Transformer` has built the function."""
     summary = getattr(function, "summary", None)
     return summary if isinstance(summary, Summary) else None

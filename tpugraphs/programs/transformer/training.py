@@ -1,8 +1,6 @@
 """A training step: the loss of a batch, its gradient, and AdamW with clipping."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,87 +11,150 @@ from jax.sharding import PartitionSpec as P
 from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.programs.transformer.attention import attend
 from tpugraphs.programs.transformer.dimensions import LayerKind, layer_kinds
-from tpugraphs.programs.transformer.layers import embedded, layer, whole
+from tpugraphs.programs.transformer.layers import apply_layer, embed, replicated_table
 from tpugraphs.programs.transformer.matmuls import Weights
-from tpugraphs.programs.transformer.projections import normalised, projected
+from tpugraphs.programs.transformer.projections import project, rms_norm
+from tpugraphs.programs.transformer.remat import checkpoint_policy
 from tpugraphs.programs.transformer.setup import Setup
 
-OPTIMISER = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-4))
+# Neither the greatest norm nor the learning rate changes a cost.
+OPTIMISER = optax.chain(optax.clip_by_global_norm(1), optax.adamw(learning_rate=1e-4))
+
+_LossAndGradients = tuple[Array, Weights]
 
 
-def train_step(setup: Setup, weights: Any, moments: Any, tokens: Array, targets: Array) -> Any:
-    gradient: Callable[..., Any] = jax.value_and_grad(partial(mean_loss, setup))
-    if (count := setup.microbatches) == 1:
-        loss, gradients = gradient(weights, tokens, targets)
-    else:
-
-        def add(total: Any, batch: Any) -> tuple[Any, None]:
-            return jax.tree.map(lambda a, b: a + b / count, total, gradient(weights, *batch)), None
-
-        batches = [x.reshape(-1, count, setup.length).swapaxes(0, 1) for x in (tokens, targets)]
-        nothing = jnp.zeros((), jnp.float32), jax.tree.map(jnp.zeros_like, weights)
-        (loss, gradients), _ = jax.lax.scan(add, nothing, batches)
+def train_step(
+    setup: Setup, weights: Weights, moments: optax.OptState, tokens: Array, targets: Array
+) -> tuple[Weights, optax.OptState, Array]:
+    """Trains on `[batch, length]` tokens, and returns the new weights and moments, and the loss."""
+    loss, gradients = _loss_and_gradients(setup, weights, tokens, targets)
     with jax.named_scope("optimiser"):
-        changes, moments = OPTIMISER.update(gradients, moments, weights)
-        return optax.apply_updates(weights, changes), moments, loss
+        updates, moments = OPTIMISER.update(gradients, moments, weights)
+        return optax.apply_updates(weights, updates), moments, loss
 
 
-def mean_loss(setup: Setup, weights: Any, tokens: Array, targets: Array) -> Array:
-    positions = jnp.arange(setup.length)
-
-    def attend_within(window: int, layer_weights: Weights, x: Array) -> tuple[Array, None]:
-        query, key, value, _ = projected(setup, layer_weights, x, positions)
-        return attend(setup, query, key, value, window), None
-
-    def apply_layer(kind: LayerKind, x: Array, stored: Weights) -> tuple[Array, None]:
-        return layer(setup, kind, stored, x, partial(attend_within, kind.window))
-
-    x = embedded(setup, weights, tokens, positions)
-    for kind, stacked in zip(layer_kinds(setup.model), weights["layers"], strict=True):
-        body = jax.checkpoint(partial(apply_layer, kind), policy=setup.policy(), prevent_cse=False)
-        x, _ = jax.lax.scan(body, x, stacked)
-    own = P(setup.batch_axes, setup.length_axes)
-    summed = jax.shard_map(
-        _summed_loss, mesh=setup.mesh, in_specs=(own, P(), own), out_specs=own, check_vma=False
+def mean_loss(setup: Setup, weights: Weights, tokens: Array, targets: Array) -> Array:
+    """Returns the mean cross-entropy of the model's predictions for the targets."""
+    residual = _forward_pass(setup, weights, tokens)
+    token_spec = P(setup.batch_axes, setup.length_axes)
+    loss_by_device = jax.shard_map(
+        _summed_loss,
+        mesh=setup.mesh,
+        in_specs=(token_spec, P(), token_spec),
+        out_specs=token_spec,
+        check_vma=False,
     )
     with jax.named_scope("loss"):
-        head = whole(setup, weights.get("head", weights["embedding"]))
-        return summed(normalised(x, weights["norm"]), head, targets).sum() / targets.size
-
-
-@jax.custom_vjp
-def _summed_loss(x: Array, head: Array, targets: Array) -> Array:
-    """`[1, 1]`, of one device's tokens."""
-    return _tile_loss(x, head, targets)[None, None]
-
-
-def _tile_loss(x: Array, head: Array, targets: Array) -> Array:
-    logits = (x @ head.T).astype(jnp.float32)
-    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, len(head))).sum()
+        head = replicated_table(setup, weights.get("head", weights["embedding"]))
+        features = rms_norm(residual, weights["norm"])
+        return loss_by_device(features, head, targets).sum() / targets.size
 
 
 def loss_tiles(tokens: int, vocab: int) -> int:
+    """Returns the number of tiles into which the loss cuts one device's tokens.
+
+    The tiles are halved until the logits of one are few enough, or until its tokens are odd.
+    """
     tiles = 1
     while tokens % (2 * tiles) == 0 and tokens * vocab > tiles * LANGUAGE_MODEL.most_logits:
         tiles *= 2
     return tiles
 
 
-def _with_gradients(x: Array, head: Array, targets: Array) -> tuple[Array, Any]:
-    """Tile by tile, so that the logits of all tokens are never held at once."""
+def _loss_and_gradients(
+    setup: Setup, weights: Weights, tokens: Array, targets: Array
+) -> _LossAndGradients:
+    """Returns the batch's mean loss and its gradients, accumulated over the microbatches."""
+    differentiate = jax.value_and_grad(partial(mean_loss, setup))
+    count = setup.microbatches
+    if count == 1:
+        return differentiate(weights, tokens, targets)
+
+    def accumulate(
+        means: _LossAndGradients, microbatch: list[Array]
+    ) -> tuple[_LossAndGradients, None]:
+        terms = differentiate(weights, *microbatch)
+        return jax.tree.map(lambda mean, term: mean + term / count, means, terms), None
+
+    # Adjacent sequences go to different microbatches, so that each device has its part of each.
+    microbatches = [
+        batch.reshape(-1, count, setup.length).swapaxes(0, 1) for batch in (tokens, targets)
+    ]
+    zeros = (jnp.zeros((), jnp.float32), jax.tree.map(jnp.zeros_like, weights))
+    means, _ = jax.lax.scan(accumulate, zeros, microbatches)
+    return means
+
+
+def _forward_pass(setup: Setup, weights: Weights, tokens: Array) -> Array:
+    """Returns the last layer's result. Each layer is rematerialised as the setup says."""
+    positions = jnp.arange(setup.length)
+
+    def attend_within(window: int, layer_weights: Weights, inputs: Array) -> tuple[Array, None]:
+        query, key, value, _ = project(setup, layer_weights, inputs, positions)
+        return attend(setup, query, key, value, window), None
+
+    def train_layer(
+        layer_kind: LayerKind, residual: Array, stored_weights: Weights
+    ) -> tuple[Array, None]:
+        attention = partial(attend_within, layer_kind.window)
+        return apply_layer(setup, layer_kind, stored_weights, residual, attention)
+
+    residual = embed(setup, weights, tokens, positions)
+    keeps_all_matmuls = setup.remat == "none"
+    for layer_kind, stack in zip(layer_kinds(setup.model), weights["layers"], strict=True):
+        policy = checkpoint_policy(setup.kept, setup.offloaded, keeps_all_matmuls=keeps_all_matmuls)
+        # Within a scan, XLA cannot merge the recomputation with the forward pass anyway.
+        body = jax.checkpoint(partial(train_layer, layer_kind), policy=policy, prevent_cse=False)
+        residual, _ = jax.lax.scan(body, residual, stack)
+    return residual
+
+
+def _cross_entropy(features: Array, head: Array, targets: Array) -> Array:
+    """Returns the summed loss of `[..., d_model]` features under a head of `[vocab, d_model]`."""
+    logits = (features @ head.T).astype(jnp.float32)
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, len(head))).sum()
+
+
+@jax.custom_vjp
+def _summed_loss(features: Array, head: Array, targets: Array) -> Array:
+    """Returns the loss of one device's tokens, as `[1, 1]` for `shard_map` to concatenate."""
+    return _cross_entropy(features, head, targets)[None, None]
+
+
+def _summed_loss_forward(
+    features: Array, head: Array, targets: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """Returns the loss, and its gradients with respect to the features and the head.
+
+    It finds the gradients at once, tile by tile, so that the logits of all tokens are never held.
+    """
     tiles = loss_tiles(targets.size, len(head))
+    differentiate = jax.value_and_grad(_cross_entropy, argnums=(0, 1))
 
-    def add(total: Any, tile: Any) -> tuple[Any, Array]:
-        loss, (of_rows, of_head) = jax.value_and_grad(_tile_loss, (0, 1))(tile[0], head, tile[1])
-        return (total[0] + loss, total[1] + of_head), of_rows
+    def add_tile(
+        totals: tuple[Array, Array], tile: tuple[Array, Array]
+    ) -> tuple[tuple[Array, Array], Array]:
+        total_loss, total_head_gradient = totals
+        tile_features, tile_targets = tile
+        loss, (feature_gradient, head_gradient) = differentiate(tile_features, head, tile_targets)
+        return (total_loss + loss, total_head_gradient + head_gradient), feature_gradient
 
-    tiled = x.reshape(tiles, -1, x.shape[-1]), targets.reshape(tiles, -1)
-    (loss, of_head), of_rows = jax.lax.scan(add, (jnp.float32(0), jnp.zeros_like(head)), tiled)
-    return loss[None, None], (of_rows.reshape(x.shape), of_head)
+    tiled_features = features.reshape(tiles, -1, features.shape[-1])
+    tiled_targets = targets.reshape(tiles, -1)
+    zeros = (jnp.float32(0), jnp.zeros_like(head))
+    totals, feature_gradients = jax.lax.scan(add_tile, zeros, (tiled_features, tiled_targets))
+    loss, head_gradient = totals
+    return loss[None, None], (feature_gradients.reshape(features.shape), head_gradient)
 
 
-def _scaled(gradients: Any, change: Array) -> tuple[Any, ...]:
-    return *(each * change[0, 0].astype(each.dtype) for each in gradients), None
+def _summed_loss_backward(
+    gradients: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array, None]:
+    """Scales the gradients that the forward pass has found."""
+    feature_gradient, head_gradient = (
+        gradient * cotangent[0, 0].astype(gradient.dtype) for gradient in gradients
+    )
+    return feature_gradient, head_gradient, None
 
 
-_summed_loss.defvjp(_with_gradients, _scaled)
+_summed_loss.defvjp(_summed_loss_forward, _summed_loss_backward)

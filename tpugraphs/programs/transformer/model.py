@@ -20,6 +20,7 @@ from tpugraphs.programs.transformer.arguments import (
     abstract_tokens,
     abstract_weights,
 )
+from tpugraphs.programs.transformer.builder import BuilderMethod
 from tpugraphs.programs.transformer.configs import read_config
 from tpugraphs.programs.transformer.dimensions import Dimensions
 from tpugraphs.programs.transformer.setup import Setup
@@ -129,6 +130,7 @@ class Transformer(Dimensions):
         with reading(path):
             return cls(**read_config(path))
 
+    @BuilderMethod
     def build(
         self,
         mesh: Mesh | None = None,

@@ -126,7 +126,7 @@ def with_compiler(monkeypatch, stand_in):
 def test_a_compiler_that_crashes_or_hangs_is_an_error(monkeypatch):
     with pytest.raises(tg.InputError, match=r"XLA could not compile it \(crashed \(Killed"):
         with_compiler(monkeypatch, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    monkeypatch.setattr(gpu, "_SECONDS", 1)
+    monkeypatch.setattr(gpu, "_TIMEOUT_SECONDS", 1)
     with pytest.raises(tg.InputError, match="did not finish with it in 1 s"):
         with_compiler(monkeypatch, lambda *_: time.sleep(600))
 

@@ -1,1 +1,4 @@
-"""From a program to its share on one device, and from that to kernels and a schedule."""
+"""Turns a program into one device's share of it, and that share into kernels and a schedule.
+
+`sources` compiles a function or a file to a `Source`, and `planning` makes a `Plan` of that.
+"""

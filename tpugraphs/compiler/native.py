@@ -1,7 +1,6 @@
-"""The back end for this machine's kind of device, and for programs that come compiled."""
+"""Compiles with the XLA that JAX uses on this machine, and reads a compiled module's schedule."""
 
 from contextlib import closing
-from typing import Any
 
 from tpugraphs.base.children import Child
 from tpugraphs.base.errors import InputError
@@ -15,26 +14,31 @@ from tpugraphs.xla.program import read_program
 
 
 class NativeBackend:
+    """The back end for a CPU, and for a GPU that this machine has."""
+
     route: Route = "compiled"
 
-    def compile(self, module: Any, devices: int, cluster: Slice) -> Source:
+    def compile(self, module: protos.HloModuleProto, devices: int, cluster: Slice) -> Source:
+        """Compiles the module in a child process, so that a crash of XLA does not end this one."""
         platform = cluster.device.platform
-        job = compilers.compiled, module.SerializeToString(), platform, devices
+        serialised = module.SerializeToString()
         with closing(Child()) as child, blaming_xla("compile"):
-            content = child.call(*job, seconds=COMPILER_SECONDS)
-        return Source(messages.parse_trusted(protos.HloModuleProto, content), platform, devices)
-
-    def schedule(self, source: Source, cluster: Slice) -> tuple[Schedule, Usage]:
-        if source.compiled_for != cluster.device.platform:
-            raise InputError(
-                f"was compiled for a {str(source.compiled_for).upper()}, and not for "
-                f"{cluster.device.name}. Name that device with --device (in Python, device=)."
+            compiled = child.call(
+                compilers.compiled, serialised, platform, devices, seconds=COMPILER_SECONDS
             )
-        program = read_program(source.module)
-        schedule = compiled_schedule(program.entry)
-        usage = usage_of(
-            schedule, program.entry.parameters, program.donated, Buffers(cluster.device)
+        return Source(messages.parse_trusted(protos.HloModuleProto, compiled), platform, devices)
+
+
+def read_schedule(source: Source, cluster: Slice) -> tuple[Schedule, Usage]:
+    """Returns a compiled module's kernels in the compiler's order, and the memory that they use."""
+    if source.compiled_for != cluster.device.platform:
+        raise InputError(
+            f"was compiled for a {str(source.compiled_for).upper()}, and not for "
+            f"{cluster.device.name}. Name that device with --device (in Python, device=)."
         )
-        if source.peak_bytes is not None:
-            usage.peak = source.peak_bytes
-        return schedule, usage
+    program = read_program(source.module)
+    schedule = compiled_schedule(program.entry)
+    usage = usage_of(schedule, program.entry.parameters, program.donated, Buffers(cluster.device))
+    if source.peak_bytes is not None:
+        usage.peak = source.peak_bytes
+    return schedule, usage

@@ -1,14 +1,14 @@
-"""The module that is to be timed: from a file, or a function, however it is jitted."""
+"""Makes the module that is to be timed, from a file or from a function at any of JAX's stages."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
+from jax.stages import Compiled, Lowered, Traced
 
 from tpugraphs.base.errors import InputError, concerning, reading
 from tpugraphs.base.files import StrPath
@@ -32,52 +32,62 @@ from tpugraphs.xla.internals import absent, compilers, stages
 from tpugraphs.xla.shapes import HOST_SPACE
 from tpugraphs.xla.stablehlo import host_arguments, meshes_in, place_on_host
 
-_STAGES = {
-    "compiled": jax.stages.Compiled,
-    "lowered": jax.stages.Lowered,
-    "traced": jax.stages.Traced,
-}
-
-
-def backend_for(cluster: Slice, compiled_for: str | None) -> Backend:
-    """To schedule a module. A TPU takes one that was compiled for another platform, too."""
-    is_predicted = compiled_for != "tpu" if cluster.device.platform == "tpu" else not compiled_for
-    return PredictedBackend() if is_predicted else NativeBackend()
+# A wrapper from Flax or Equinox keeps each of JAX's stages in the attribute of this name.
+_STAGE_ATTRIBUTES = {"compiled": Compiled, "lowered": Lowered, "traced": Traced}
 
 
 def compiler_for(cluster: Slice, devices: int, *, is_served: bool = False) -> Backend:
-    """Returns the back end that brings a module to its kernels.
+    """Returns the back end that compiles a module for a slice. No other code chooses one.
 
-    A language model that `is_served` on absent GPUs gets our passes. A server's kernels read each
-    layer's weights where they lie, as those assume, and XLA would first copy them out of the stack.
+    Args:
+        cluster: the slice to compile for.
+        devices: how many devices the program is sharded over.
+        is_served: whether the program is a language model that is served, and not trained. On
+            absent GPUs such a model gets our passes. They assume that kernels read each layer's
+            weights where they lie, as a server's do. XLA would first copy them out of the stack.
     """
     platform = cluster.device.platform
-    if platform == "cpu" or (platform == "gpu" and is_present(cluster, devices)):
+    if platform == "cpu":
         return NativeBackend()
-    has_compiler = platform == "gpu" and has_gpu_compiler()
-    return GpuBackend() if has_compiler and not is_served else PredictedBackend()
+    if platform == "gpu" and is_present(cluster, devices):
+        return NativeBackend()
+    if platform == "gpu" and has_gpu_compiler() and not is_served:
+        return GpuBackend()
+    return PredictedBackend()
 
 
-def source_of(program: Any, args: Sequence[Any], cluster: Slice) -> Source:
-    program = unwrapped(program)
+def source_of(program: object, args: Sequence[Any], cluster: Slice) -> Source:
+    """Returns the module that one device of the slice runs.
+
+    Args:
+        program: a function, jitted or not; a traced, lowered or compiled program; or the path of
+            a file of HLO or StableHLO.
+        args: the arguments, if the program is a function.
+        cluster: the slice to compile for.
+    """
+    program = _unwrapped(program)
     if isinstance(program, str | Path):
-        return _read(program, cluster)
-    if isinstance(program, jax.stages.Compiled):
-        return _compiled(program)
-    if isinstance(program, jax.stages.Lowered):
-        return _lowered(program, cluster)
-    if callable(program) or isinstance(program, jax.stages.Traced):
+        return _from_file(program, cluster)
+    if isinstance(program, Compiled):
+        return _from_compiled(program)
+    if isinstance(program, Lowered):
+        return _from_lowered(program, cluster)
+    if callable(program) or isinstance(program, Traced):
         summary = summary_of(program)
         is_served = summary is not None and summary.options["job"] != "train"
-        return _lowered(traced_and_lowered(program, args, cluster)[1], cluster, is_served=is_served)
+        _, lowered = traced_and_lowered(program, args, cluster)
+        return _from_lowered(lowered, cluster, is_served=is_served)
     raise InputError(
         f"cannot estimate a {type(program).__name__}. Give a function and its arguments, a "
         "lowered or compiled program, or the path of HLO or StableHLO."
     )
 
 
-def compiled_for(module: Any) -> str | None:
-    """By what only that platform's compiler leaves in a module."""
+def compiled_platform(module: protos.HloModuleProto) -> str | None:
+    """Returns the platform that a module was compiled for, or None if it was not compiled.
+
+    A module does not state its platform, but each compiler leaves marks that no other does.
+    """
     is_scheduled = bool(module.schedule.entries)
     for op in instructions_of(module):
         if op.shape.layout.tiles and (is_scheduled or op.opcode == b"fusion"):
@@ -87,117 +97,184 @@ def compiled_for(module: Any) -> str | None:
     return "cpu" if is_scheduled else None
 
 
-def _lowered(lowered: Any, cluster: Slice, *, is_served: bool = False) -> Source:
-    devices, header = stages.partitions_of(lowered), stages.header_of(lowered)
+def traced_and_lowered(
+    function: Callable[..., Any] | Traced, args: Sequence[Any], cluster: Slice
+) -> tuple[Traced, Lowered]:
+    """Traces and lowers a function for the slice's device, whether or not this machine has it."""
+    device = cluster.device
+    needed_devices = cluster.size if device.platform == "gpu" else 1
+    if device.platform == "cpu" or is_present(cluster, needed_devices):
+        traced = _traced(function, args)
+        return traced, traced.lower()
+
+    device_kind = device.kinds[0] if device.kinds else device.name
+    target = absent.Target(device.platform, device_kind, device.cores, device.compute_capability)
+    with absent.targeting(target):
+        traced = _traced(function, args)
+        return traced, absent.lowered(traced, describer)
+
+
+def _from_compiled(compiled: Compiled) -> Source:
+    module = stages.compiled_module(compiled)
+    memory = compiled.memory_analysis()
+    peak_bytes = None if memory is None else compilers.peak_bytes_in(memory)
+    executable: Any = compiled.runtime_executable()
+    platform = executable.local_devices()[0].platform
+    return Source(module, platform, peak_bytes=peak_bytes)
+
+
+def _from_lowered(lowered: Lowered, cluster: Slice, *, is_served: bool = False) -> Source:
+    devices = stages.partitions_of(lowered)
+    header = stages.header_of(lowered)
     with concerning("the program"):
         require_fit(devices, cluster)
-    is_for_tpu = "tpu" in stages.platforms_of(lowered)
     mesh = _mesh_among(meshes_in(header), devices)
-    if is_present(cluster, devices) and is_for_tpu == (jax.default_backend() == "tpu"):
-        return _compiled(lowered.compile())._replace(devices=devices).on_mesh(mesh)
-    content = stages.serialised_module(lowered) or b""
-    module = messages.parse_trusted(protos.HloModuleProto, content)
-    source = _built(module, devices, host_arguments(header), cluster, is_served=is_served)
+
+    # JAX compiles the program itself if it could run here, as it was lowered.
+    is_lowered_for_tpu = "tpu" in stages.platforms_of(lowered)
+    if is_present(cluster, devices) and is_lowered_for_tpu == (jax.default_backend() == "tpu"):
+        source = _from_compiled(lowered.compile())
+        return source._replace(devices=devices).on_mesh(mesh)
+
+    serialised = stages.serialised_module(lowered) or b""
+    module = messages.parse_trusted(protos.HloModuleProto, serialised)
+    source = _from_module(module, devices, host_arguments(header), cluster, is_served=is_served)
     return source.on_mesh(mesh)
 
 
-def _built(
-    module: Any, devices: int, on_host: list[int], cluster: Slice, *, is_served: bool = False
+def _from_file(file: StrPath, cluster: Slice) -> Source:
+    path = existing(file)
+    with reading(path):
+        module = module_in(path)
+        platform = compiled_platform(module)
+        if platform:
+            return Source(module, platform)
+
+        devices, mesh = _devices_and_mesh(module)
+        require_fit(devices, cluster)
+        arguments_on_host = [
+            number
+            for number, shape in enumerate(module.signature.parameters)
+            if shape.layout.memory_space == HOST_SPACE
+        ]
+        if devices == 1 and cluster.device.platform == "tpu":
+            # The module may be one device's share of a larger program, so the count stays open.
+            return _from_module(module, 1, arguments_on_host, cluster)._replace(devices=None)
+        _fill_empty_constants(module)
+        return _from_module(module, devices, arguments_on_host, cluster).on_mesh(mesh)
+
+
+def _from_module(
+    module: protos.HloModuleProto,
+    devices: int,
+    arguments_on_host: list[int],
+    cluster: Slice,
+    *,
+    is_served: bool = False,
 ) -> Source:
+    """Prepares a whole program's module in place, and has a back end compile it."""
     if b"xla.sdy.meshes" in module.frontend_attributes:
-        for op in instructions_of(module):  # With these, XLA would take GSPMD in place of Shardy.
+        # If any op kept a sharding in the older form, XLA would take GSPMD in place of Shardy.
+        for op in instructions_of(module):
             op.ClearField("sharding")
     if cluster.device.platform != "cpu":
         prepare(module, cluster.device, devices)
-    source = compiler_for(cluster, devices, is_served=is_served).compile(module, devices, cluster)
+    backend = compiler_for(cluster, devices, is_served=is_served)
+    source = backend.compile(module, devices, cluster)
     if not source.compiled_for:
-        place_on_host(source.module, on_host)
+        place_on_host(source.module, arguments_on_host)
     return source
 
 
-def _compiled(compiled: Any) -> Source:
-    module, memory = stages.compiled_module(compiled), compiled.memory_analysis()
-    devices = compiled.runtime_executable().local_devices()
-    peak = None if memory is None else compilers.peak_bytes_in(memory)
-    return Source(module, devices[0].platform, None, peak)
+def _fill_empty_constants(module: protos.HloModuleProto) -> None:
+    """Turns each constant array that has no values into an iota, so that XLA accepts the module.
 
-
-def _read(given: StrPath, cluster: Slice) -> Source:
-    with reading(path := existing(given)):
-        module = module_in(path)
-        if platform := compiled_for(module):
-            return Source(module, platform)
-        devices, mesh = _unpartitioned(module)
-        require_fit(devices, cluster)
-        arguments = enumerate(module.signature.parameters)
-        on_host = [number for number, shape in arguments if shape.layout.memory_space == HOST_SPACE]
-        if devices == 1 and cluster.device.platform == "tpu":  # It may be one device's share.
-            return _built(module, 1, on_host, cluster)._replace(devices=None)
-        for op in instructions_of(module):  # The reader of text leaves out the values of arrays.
-            if op.opcode == b"constant" and not op.literal and op.shape.dimensions:
-                op.opcode = b"iota"
-                op.dimensions.append(0)
-        return _built(module, devices, on_host, cluster).on_mesh(mesh)
-
-
-def _unpartitioned(module: Any) -> tuple[int, dict[str, int]]:
-    """How many devices its shardings speak of, and their mesh, unless it has been split already."""
-    names = (each.name for each in module.computations if each.id == module.entry_computation_id)
-    if any(b"_spmd" in name for name in names):
-        return 1, {}
-    counts, settings = [1], [module.frontend_attributes]
+    The reader of HLO text leaves out the values of arrays.
+    """
     for op in instructions_of(module):
-        if op.sharding and (sharding := messages.parse(protos.Sharding, op.sharding)):
-            counts.append(prod(sharding.tiles))
+        if op.opcode == b"constant" and not op.literal and op.shape.dimensions:
+            op.opcode = b"iota"
+            op.dimensions.append(0)
+
+
+def _devices_and_mesh(module: protos.HloModuleProto) -> tuple[int, dict[str, int]]:
+    """Returns how many devices a module's shardings speak of, and the sizes of their mesh's axes.
+
+    A module that has been partitioned already is for one device, and has no mesh.
+    """
+    if _is_partitioned(module):
+        return 1, {}
+    device_counts = [1]
+    attributes = [module.frontend_attributes]
+    for op in instructions_of(module):
+        if op.sharding:
+            sharding = messages.parse(protos.Sharding, op.sharding)
+            if sharding is not None:
+                device_counts.append(prod(sharding.tiles))
         if b"mesh<" in op.frontend_attributes:
-            settings.append(op.frontend_attributes)
-    meshes = meshes_in(messages.text(b"".join(settings)))
-    if (devices := max([*counts, *(prod(x.values()) for x in meshes)])) > MOST_DEVICES:
+            attributes.append(op.frontend_attributes)
+    meshes = meshes_in(messages.text(b"".join(attributes)))
+    device_counts += [prod(mesh.values()) for mesh in meshes]
+
+    devices = max(device_counts)
+    if devices > MOST_DEVICES:
         raise InputError(f"is sharded over more than {MOST_DEVICES:,} devices, the limit.")
     return devices, _mesh_among(meshes, devices)
 
 
+def _is_partitioned(module: protos.HloModuleProto) -> bool:
+    """Says whether XLA's SpmdPartitioner has run, which marks the name of the entry computation."""
+    return any(
+        computation.id == module.entry_computation_id and b"_spmd" in computation.name
+        for computation in module.computations
+    )
+
+
 def _mesh_among(meshes: list[dict[str, int]], devices: int) -> dict[str, int]:
-    return next((axes for axes in meshes if devices > 1 and prod(axes.values()) == devices), {})
+    """Returns the first mesh of this many devices. A program for one device has none."""
+    if devices <= 1:
+        return {}
+    return next((mesh for mesh in meshes if prod(mesh.values()) == devices), {})
 
 
-def unwrapped(program: Any) -> Any:
-    """Flax and Equinox wrap a traced, lowered or compiled program in a class of their own."""
-    for name, stage in _STAGES.items():
-        if isinstance(inner := getattr(program, name, None), stage):
+def _unwrapped(program: Any) -> Any:
+    """Returns JAX's own traced, lowered or compiled program, if Flax or Equinox has wrapped it."""
+    for name, stage in _STAGE_ATTRIBUTES.items():
+        inner = getattr(program, name, None)
+        if isinstance(inner, stage):
             return inner
     return program
 
 
-def traced_and_lowered(function: Any, args: Sequence[Any], cluster: Slice) -> tuple[Any, Any]:
-    device, kind = cluster.device, [*cluster.device.kinds, cluster.device.name][0]
-    cards = cluster.size if device.platform == "gpu" else 1
-    is_absent = device.platform != "cpu" and not is_present(cluster, cards)
-    target = absent.Target(device.platform, kind, device.cores, device.compute_capability)
-    with absent.targeting(target) if is_absent else nullcontext():
-        traced = function if isinstance(function, jax.stages.Traced) else _traced(function, args)
-        return traced, absent.lowered(traced, describer) if is_absent else traced.lower()
+def _traced(function: Callable[..., Any] | Traced, args: Sequence[Any]) -> Traced:
+    """Returns the function traced on these arguments, whether or not it is jitted."""
+    if isinstance(function, Traced):
+        return function
+    if hasattr(function, "trace"):  # This keeps a jit's donation, shardings and static arguments.
+        return _unwrapped(function.trace(*args))
+
+    # Any other function is traced to a jaxpr over flat arrays, which is then jitted.
+    flattened = TracedFunction(function, tuple(args))
+    signature = flattened.signature
+
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        return jaxpr_as_fun(flattened.jaxpr)(*arrays)
+
+    named = getattr(function, "func", function)  # A `partial` has no name of its own.
+    call.__name__ = getattr(named, "__name__", type(named).__name__)
+    stages.name_arguments(call, signature.traced_of(_leaf_names(function, args)))
+    jitted = jax.jit(call, donate_argnums=signature.donated)
+    return jitted.trace(*signature.arrays(tuple(args)))
 
 
-def _traced(function: Any, args: Sequence[Any]) -> Any:
-    if hasattr(function, "trace"):  # It keeps its donation, shardings and static arguments.
-        return unwrapped(function.trace(*args))
-    own = TracedFunction(function, tuple(args))
-
-    def flat(*arrays: Any) -> list[Any]:
-        return jaxpr_as_fun(own.jaxpr)(*arrays)
-
-    named = getattr(function, "func", function)
-    flat.__name__ = getattr(named, "__name__", type(named).__name__)
-    stages.name_arguments(flat, own.signature.traced_of(_leaf_names(function, args)))
-    jitted = jax.jit(flat, donate_argnums=own.signature.donated)
-    return jitted.trace(*own.signature.arrays(tuple(args)))
-
-
-def _leaf_names(function: Any, args: Sequence[Any]) -> list[str]:
+def _leaf_names(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    """Returns a name such as `params['bias']` for each leaf of the arguments."""
     try:
-        named = inspect.signature(function).bind(*args).arguments
+        arguments = inspect.signature(function).bind(*args).arguments
     except (TypeError, ValueError):
-        named = {"args": args}
-    paths = ((name, path) for name, x in named.items() for path, _ in jax.tree.leaves_with_path(x))
-    return [name + jax.tree_util.keystr(path) for name, path in paths]
+        arguments = {"args": args}
+    names = []
+    for name, argument in arguments.items():
+        for path, _ in jax.tree.leaves_with_path(argument):
+            names.append(name + jax.tree_util.keystr(path))
+    return names

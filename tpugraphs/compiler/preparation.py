@@ -1,208 +1,301 @@
-"""Rewrites of a whole module, before it is compiled for an accelerator.
+"""Rewrites a whole module before it is compiled for an accelerator.
 
-They give the compiler what the device's own lowering would have given it. Such a module is only
-ever costed, and never run.
+The rewrites give the compiler what the device's own lowering would have given it. Such a module is
+only ever costed and never run, so a rewrite must keep an op's cost, but need not keep its values.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpugraphs.hardware.devices import Device
 from tpugraphs.xla import messages, protos
 from tpugraphs.xla.computations import instructions_of
 from tpugraphs.xla.shapes import TYPE_NAMES
 
-# JAX's random number generator has five groups of four rounds, each of which rotates and mixes.
+# Threefry, which is JAX's random number generator, has five groups of four rounds.
 _THREEFRY_GROUPS = 5
 _THREEFRY_ROUNDS_IN_GROUP = 4
+# Each round rotates and mixes its words, with one op of each of these.
 _THREEFRY_OPCODES = (b"shift-left", b"shift-right-logical", b"or", b"xor")
 _COLLECTIVES = (b"all-reduce", b"all-gather", b"reduce-scatter")
-_LOCAL_ID_BITS = 32  # An instruction's id has that of its computation above these.
+_LOCAL_ID_BITS = 32  # An instruction's id has that of its computation above these bits.
+# An instruction keeps these fields when it is rewritten.
+_KEPT_FIELDS = ("name", "id", "shape", "metadata", "sharding", "frontend_attributes")
+
+_PRED = TYPE_NAMES.index("pred")
+_S32 = TYPE_NAMES.index("s32")
+_U32 = TYPE_NAMES.index("u32")
+_F32 = TYPE_NAMES.index("f32")
 
 
-def prepare(module: Any, device: Device, devices: int) -> None:
-    """Changes an `HloModuleProto` in place, for a TPU or a GPU."""
+def prepare(module: protos.HloModuleProto, device: Device, devices: int) -> None:
+    """Rewrites a module in place, for a TPU or a GPU.
+
+    Args:
+        module: a whole program, which may have been lowered for a CPU.
+        device: the accelerator that it is for.
+        devices: how many devices it is sharded over.
+    """
     writer = _Writer(module)
     computations = {computation.id: computation for computation in module.computations}
     for computation in module.computations:
-        by_id = {op.id: op for op in computation.instructions}
-        for op in [*computation.instructions]:
+        ops_by_id = {op.id: op for op in computation.instructions}
+        for op in list(computation.instructions):  # The rewrites insert further instructions.
             if op.opcode == b"dot":
-                _restore_ragged_dot(op, by_id, computation, writer)
+                _restore_ragged_dot(op, ops_by_id, computation, writer)
+            # A ragged dot that was just restored may be expanded again, in the device's own way.
             if op.opcode == b"while" and _is_threefry(op, computations):
-                _unroll(op, computation, writer)
+                _unroll_threefry(op, computation, writer)
             elif op.opcode == b"ragged-dot" and device.assumptions.expands_ragged_dots:
                 _expand_ragged_dot(op, computation, writer)
             elif op.opcode in _COLLECTIVES and device.platform == "gpu" and _is_alone(op, devices):
-                _pass_through(op)
+                _remove_collective(op)
 
 
 class _Writer:
-    """Adds instructions to a module, with ids and names of their own."""
+    """Adds instructions to a module, each with a new id and a new name."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: protos.HloModuleProto) -> None:
         local_ids = (op.id % 2**_LOCAL_ID_BITS for op in instructions_of(module))
-        self._local_ids: Iterator[int] = count(max(local_ids, default=0) + 1)
+        self._unused_local_ids: Iterator[int] = count(max(local_ids, default=0) + 1)
 
-    def add_before(self, user: Any, computation: Any, opcode: bytes, **fields: Any) -> Any:
-        """Returns a new instruction, which stands before `user` and has its line of source."""
-        local_id = next(self._local_ids)
-        new_id = (user.id >> _LOCAL_ID_BITS << _LOCAL_ID_BITS) + local_id
-        name = b"%b.prepared%d" % (opcode, local_id)
+    def add_before(
+        self,
+        user: protos.Instruction,
+        computation: protos.Computation,
+        opcode: bytes,
+        **fields: Any,
+    ) -> int:
+        """Inserts an instruction before `user`, with the same line of source. Returns its id."""
+        local_id = next(self._unused_local_ids)
+        computation_id = user.id >> _LOCAL_ID_BITS
         op = messages.new(
             protos.Instruction,
-            name=name,
+            name=b"%b.prepared%d" % (opcode, local_id),
             opcode=opcode,
-            id=new_id,
+            id=(computation_id << _LOCAL_ID_BITS) + local_id,
             metadata=user.metadata,
             **fields,
         )
-        place = next(n for n, other in enumerate(computation.instructions) if other.id == user.id)
-        computation.instructions.insert(place, op)
-        return op
+        ops = computation.instructions
+        position = next(position for position, other in enumerate(ops) if other.id == user.id)
+        ops.insert(position, op)
+        return op.id
 
 
-def _is_threefry(loop: Any, computations: dict[int, Any]) -> bool:
-    """Only for a CPU does JAX roll the generator into a loop, which no fusion can see through."""
-    body = computations.get(loop.called_computation_ids[0]) if loop.called_computation_ids else None
+def _is_threefry(loop: protos.Instruction, computations: Mapping[int, protos.Computation]) -> bool:
+    """Says whether the loop's body is one group of Threefry's rounds, and has no float32."""
+    if not loop.called_computation_ids:
+        return False
+    body = computations.get(loop.called_computation_ids[0])
     if body is None:
         return False
-    calls = [op for op in body.instructions if op.opcode == b"call"]
-    called = [computations.get(number) for op in calls for number in op.called_computation_ids]
-    ops = [op for part in (body, *called) if part is not None for op in part.instructions]
-    mixing = [op for op in ops if op.shape.element_type == TYPE_NAMES.index("u32")]
-    counts = (sum(op.opcode == opcode for op in mixing) for opcode in _THREEFRY_OPCODES)
-    is_whole = all(op.shape.element_type != TYPE_NAMES.index("f32") for op in ops)
-    return is_whole and all(number == _THREEFRY_ROUNDS_IN_GROUP for number in counts)
+
+    ops = list(body.instructions)
+    calls = [op for op in ops if op.opcode == b"call"]
+    for call in calls:
+        for callee_id in call.called_computation_ids:
+            if callee_id in computations:
+                ops += computations[callee_id].instructions
+    if any(op.shape.element_type == _F32 for op in ops):
+        return False
+    word_opcodes = [op.opcode for op in ops if op.shape.element_type == _U32]
+    return all(
+        word_opcodes.count(opcode) == _THREEFRY_ROUNDS_IN_GROUP for opcode in _THREEFRY_OPCODES
+    )
 
 
-def _unroll(loop: Any, computation: Any, writer: _Writer) -> None:
-    """Turns the loop into a chain of calls of its body."""
+def _unroll_threefry(
+    loop: protos.Instruction, computation: protos.Computation, writer: _Writer
+) -> None:
+    """Turns the loop into a chain of calls of its body.
+
+    Only for a CPU does JAX roll the generator into a loop, which no fusion can see through.
+    """
     body_id = loop.called_computation_ids[0]
     state_id = loop.operand_ids[0]
     for _ in range(_THREEFRY_GROUPS - 1):
-        fields = {"operand_ids": [state_id], "called_computation_ids": [body_id]}
-        state_id = writer.add_before(loop, computation, b"call", shape=loop.shape, **fields).id
-    _replace(loop, b"call", operand_ids=[state_id], called_computation_ids=[body_id])
+        state_id = writer.add_before(
+            loop,
+            computation,
+            b"call",
+            shape=loop.shape,
+            operand_ids=[state_id],
+            called_computation_ids=[body_id],
+        )
+    _rewrite(loop, b"call", operand_ids=[state_id], called_computation_ids=[body_id])
 
 
-def _restore_ragged_dot(op: Any, by_id: dict[int, Any], computation: Any, writer: _Writer) -> None:
-    """For a CPU, JAX lowers a ragged dot to a plain one over a masked copy for each group."""
-    if len(op.operand_ids) != 2:
+class _RaggedArray(NamedTuple):
+    """An operand of a ragged dot: its id, and the axis whose rows fall into groups."""
+
+    id: int
+    ragged_axis: int
+
+
+def _restore_ragged_dot(
+    dot: protos.Instruction,
+    ops_by_id: Mapping[int, protos.Instruction],
+    computation: protos.Computation,
+    writer: _Writer,
+) -> None:
+    """Turns a dot back into the ragged dot that it was lowered from, if there was one.
+
+    For a CPU, JAX lowers a ragged dot to a plain one over a masked copy of the rows for each
+    group. The copies are stacked along a new first axis, which this takes away again.
+    """
+    if len(dot.operand_ids) != 2:
         return
-    left, right = (_unmasked(by_id.get(number), by_id) for number in op.operand_ids)
+    left_id, right_id = dot.operand_ids
+    left = _array_before_masking(ops_by_id.get(left_id), ops_by_id)
+    if left is None:
+        return
+    right = _array_before_masking(ops_by_id.get(right_id), ops_by_id)
+
     axes = messages.new(protos.DotAxes)
-    axes.CopyFrom(op.dot)
+    axes.CopyFrom(dot.dot)
     ragged = messages.new(protos.RaggedAxes)
-    if left and right and [*axes.lhs_batch[:1], *axes.rhs_batch[:1]] == [0, 0]:
-        operand_ids = [left[0], right[0]]
-        del axes.lhs_batch[0], axes.rhs_batch[0]
-        _shift(axes.rhs_contracting, axes.rhs_batch, by=-1)
-    elif left and 0 in axes.lhs_contracting:
-        operand_ids = [left[0], op.operand_ids[1]]
-        place = [*axes.lhs_contracting].index(0)
-        ragged.rhs_group.append(axes.rhs_contracting[place])
-        del axes.lhs_contracting[place], axes.rhs_contracting[place]
+    are_groups_batched = list(axes.lhs_batch[:1]) == list(axes.rhs_batch[:1]) == [0]
+    if right is not None and are_groups_batched:  # Each group has a result of its own.
+        operand_ids = [left.id, right.id]
+        del axes.lhs_batch[0]
+        del axes.rhs_batch[0]
+        _shift_axes(axes.rhs_contracting, axes.rhs_batch, by=-1)
+    elif 0 in axes.lhs_contracting:  # The groups' results are added up.
+        operand_ids = [left.id, right_id]
+        position = list(axes.lhs_contracting).index(0)
+        ragged.rhs_group.append(axes.rhs_contracting[position])
+        del axes.lhs_contracting[position]
+        del axes.rhs_contracting[position]
     else:
         return
-    _shift(axes.lhs_contracting, axes.lhs_batch, by=-1)
+    _shift_axes(axes.lhs_contracting, axes.lhs_batch, by=-1)
     ragged.dot.CopyFrom(axes)
-    ragged.lhs_ragged.append(left[1])
-    groups = by_id[op.operand_ids[0]].shape.dimensions[0]
-    shape = _array(TYPE_NAMES.index("s32"), [groups])
-    sizes = writer.add_before(op, computation, b"iota", shape=shape, dimensions=[0])
-    fields = {"operand_ids": [*operand_ids, sizes.id], "ragged": ragged, "precision": op.precision}
-    _replace(op, b"ragged-dot", **fields)
+    ragged.lhs_ragged.append(left.ragged_axis)
+
+    # Only the number of groups decides the cost, so an iota stands in for their sizes.
+    groups = ops_by_id[left_id].shape.dimensions[0]
+    sizes_shape = _array_shape(_S32, [groups])
+    sizes_id = writer.add_before(dot, computation, b"iota", shape=sizes_shape, dimensions=[0])
+    operand_ids.append(sizes_id)
+    _rewrite(dot, b"ragged-dot", operand_ids=operand_ids, ragged=ragged, precision=dot.precision)
 
 
-def _unmasked(op: Any, by_id: dict[int, Any]) -> tuple[int, int] | None:
-    """Returns an array's id and its ragged axis, if `op` has a copy of it for each run of rows."""
+def _array_before_masking(
+    masked: protos.Instruction | None, ops_by_id: Mapping[int, protos.Instruction]
+) -> _RaggedArray | None:
+    """Returns the array of which `masked` holds a copy for each group, or None if there is none.
 
-    def operands(user: Any, opcode: bytes) -> list[Any]:
-        is_match = user is not None and user.opcode == opcode
-        return [by_id.get(number) for number in user.operand_ids] if is_match else [None] * 3
+    The pattern is `select(and(start <= rows, rows < end), broadcast(array), zeros)`.
+    """
 
-    mask, copies, *_ = operands(op, b"select")
-    # The mask is `start <= row and row < end`.
-    above_start, below_end, *_ = operands(mask, b"and")
-    rows = operands(above_start, b"compare")[1]
-    source = operands(copies, b"broadcast")[0]
-    if source is None or rows is None or rows is not operands(below_end, b"compare")[0]:
+    def operand(
+        op: protos.Instruction | None, opcode: bytes, position: int
+    ) -> protos.Instruction | None:
+        if op is None or op.opcode != opcode or position >= len(op.operand_ids):
+            return None
+        return ops_by_id.get(op.operand_ids[position])
+
+    mask = operand(masked, b"select", 0)
+    copies = operand(masked, b"select", 1)
+    array = operand(copies, b"broadcast", 0)
+    after_start = operand(mask, b"and", 0)
+    before_end = operand(mask, b"and", 1)
+    rows = operand(after_start, b"compare", 1)
+    if copies is None or array is None or rows is None:
         return None
-    has_group_axis = [*copies.dimensions] == [*range(1, len(copies.shape.dimensions))]
+    if rows is not operand(before_end, b"compare", 0):
+        return None
+
+    has_group_axis = list(copies.dimensions) == list(range(1, len(copies.shape.dimensions)))
     if not has_group_axis or len(rows.dimensions) != 1 or rows.dimensions[0] == 0:
         return None
-    return source.id, rows.dimensions[0] - 1
+    return _RaggedArray(array.id, ragged_axis=rows.dimensions[0] - 1)
 
 
-def _expand_ragged_dot(op: Any, computation: Any, writer: _Writer) -> None:
-    """As XLA's RaggedDotRewriter: each group gets a masked copy of all rows, for one dense dot."""
-    by_id = {other.id: other for other in computation.instructions}
-    left, right = (by_id[number] for number in op.operand_ids[:2])
-    groups = by_id[op.operand_ids[2]].shape.dimensions[-1]
+def _expand_ragged_dot(
+    ragged_dot: protos.Instruction, computation: protos.Computation, writer: _Writer
+) -> None:
+    """Turns a ragged dot into one dense dot, in which each group has a masked copy of all rows.
+
+    This stands for XLA's RaggedDotRewriter.
+    """
+    ops_by_id = {op.id: op for op in computation.instructions}
+    left = ops_by_id[ragged_dot.operand_ids[0]]
+    right = ops_by_id[ragged_dot.operand_ids[1]]
+    group_sizes = ops_by_id[ragged_dot.operand_ids[2]]
+    groups = group_sizes.shape.dimensions[-1]
     axes = messages.new(protos.DotAxes)
-    axes.CopyFrom(op.ragged.dot)
-    ragged_axis = op.ragged.lhs_ragged[0]
+    axes.CopyFrom(ragged_dot.ragged.dot)
+    ragged_axis = ragged_dot.ragged.lhs_ragged[0]
 
-    def masked_copies(operand: Any, axis: int) -> Any:
+    def add(opcode: bytes, shape: protos.Shape, **fields: Any) -> int:
+        return writer.add_before(ragged_dot, computation, opcode, shape=shape, **fields)
+
+    def add_masked_copies(operand: protos.Instruction, row_axis: int) -> int:
+        """Adds an array `[groups, *operand's axes]`, and returns its id."""
         dims = [groups, *operand.shape.dimensions]
-        shape = _array(operand.shape.element_type, dims)
-        whole = _array(TYPE_NAMES.index("s32"), dims)
-
-        def add(opcode: bytes, **fields: Any) -> int:
-            return writer.add_before(op, computation, opcode, **fields).id
-
+        shape = _array_shape(operand.shape.element_type, dims)
         # The true mask comes from the groups' sizes, and costs as little as this one.
-        places = [add(b"iota", shape=whole, dimensions=[number]) for number in (0, axis + 1)]
-        predicates = _array(TYPE_NAMES.index("pred"), dims)
-        mask = add(b"compare", shape=predicates, operand_ids=places, direction=b"LT")
-        kept = range(1, len(dims))
-        copies = add(b"broadcast", shape=shape, operand_ids=[operand.id], dimensions=kept)
-        factors = add(b"convert", shape=shape, operand_ids=[mask])
-        return add(b"multiply", shape=shape, operand_ids=[copies, factors])
+        group_numbers = add(b"iota", _array_shape(_S32, dims), dimensions=[0])
+        row_numbers = add(b"iota", _array_shape(_S32, dims), dimensions=[row_axis + 1])
+        mask_shape = _array_shape(_PRED, dims)
+        mask = add(
+            b"compare", mask_shape, operand_ids=[group_numbers, row_numbers], direction=b"LT"
+        )
+        copies = add(b"broadcast", shape, operand_ids=[operand.id], dimensions=range(1, len(dims)))
+        factors = add(b"convert", shape, operand_ids=[mask])
+        return add(b"multiply", shape, operand_ids=[copies, factors])
 
-    operand_ids = [left.id, right.id]
     if ragged_axis in axes.lhs_contracting:  # Each group has a result of its own.
-        right_axis = axes.rhs_contracting[[*axes.lhs_contracting].index(ragged_axis)]
-        operand_ids = [masked_copies(left, ragged_axis), masked_copies(right, right_axis)]
-        _shift(axes.lhs_contracting, axes.lhs_batch, axes.rhs_contracting, axes.rhs_batch)
+        right_axis = axes.rhs_contracting[list(axes.lhs_contracting).index(ragged_axis)]
+        operand_ids = [add_masked_copies(left, ragged_axis), add_masked_copies(right, right_axis)]
+        _shift_axes(
+            axes.lhs_contracting, axes.lhs_batch, axes.rhs_contracting, axes.rhs_batch, by=1
+        )
         axes.lhs_batch.insert(0, 0)
         axes.rhs_batch.insert(0, 0)
-    elif ragged_axis not in axes.lhs_batch:  # The groups' results are added up.
-        operand_ids[0] = masked_copies(left, ragged_axis)
-        _shift(axes.lhs_contracting, axes.lhs_batch)
+    elif ragged_axis in axes.lhs_batch:  # The groups make no difference to a batch.
+        operand_ids = [left.id, right.id]
+    else:  # The groups' results are added up.
+        operand_ids = [add_masked_copies(left, ragged_axis), right.id]
+        _shift_axes(axes.lhs_contracting, axes.lhs_batch, by=1)
         axes.lhs_contracting.insert(0, 0)
-        axes.rhs_contracting.insert(0, op.ragged.rhs_group[0])
-    _replace(op, b"dot", operand_ids=operand_ids, dot=axes, precision=op.precision)
-    op.metadata.op_name += b"_of_ragged_dot"
+        axes.rhs_contracting.insert(0, ragged_dot.ragged.rhs_group[0])
+    _rewrite(ragged_dot, b"dot", operand_ids=operand_ids, dot=axes, precision=ragged_dot.precision)
+    ragged_dot.metadata.op_name += b"_of_ragged_dot"  # The cost of a matmul looks for this mark.
 
 
-def _shift(*axis_lists: Any, by: int = 1) -> None:
-    """Renumbers axes, after a first one has been added or removed."""
+def _shift_axes(*axis_lists: list[int], by: int) -> None:
+    """Renumbers axes in place, after a first axis has been added or removed."""
     for axes in axis_lists:
         axes[:] = [axis + by for axis in axes]
 
 
-def _is_alone(collective: Any, devices: int) -> bool:
-    """A file's module may be one device's share of a program, whose groups are then larger."""
+def _is_alone(collective: protos.Instruction, devices: int) -> bool:
+    """Says whether only one device takes part in a collective.
+
+    The count of devices does not settle that, since a file's module may be one device's share of
+    a program. Its groups are then larger.
+    """
     groups = collective.groups or collective.group_list.groups
     return devices == 1 and len(groups) == 1 and len(groups[0].members) == 1
 
 
-def _pass_through(collective: Any) -> None:
-    """A collective of one device does nothing, and XLA's GPU compiler may fail on it."""
+def _remove_collective(collective: protos.Instruction) -> None:
+    """Makes a collective of one device pass on its operands. XLA's GPU compiler may fail on it."""
     opcode = b"tuple" if collective.shape.tuple_shapes else b"reshape"
-    _replace(collective, opcode, operand_ids=collective.operand_ids)
+    _rewrite(collective, opcode, operand_ids=collective.operand_ids)
 
 
-def _replace(op: Any, opcode: bytes, **fields: Any) -> None:
-    """Makes it another instruction with the same result, which its users need not know of."""
-    kept = ("name", "id", "shape", "metadata", "sharding", "frontend_attributes")
-    fields |= {name: getattr(op, name) for name in kept}
+def _rewrite(op: protos.Instruction, opcode: bytes, **fields: Any) -> None:
+    """Turns `op` into another instruction with the same id and shape, so its users stay valid."""
+    fields |= {name: getattr(op, name) for name in _KEPT_FIELDS}
     op.CopyFrom(messages.new(protos.Instruction, opcode=opcode, **fields))
 
 
-def _array(element_type: int, dims: Sequence[int]) -> Any:
+def _array_shape(element_type: int, dims: Sequence[int]) -> protos.Shape:
+    """Returns the shape of an array in row-major layout."""
     layout = messages.new(protos.Layout, minor_to_major=reversed(range(len(dims))))
     return messages.new(protos.Shape, element_type=element_type, dimensions=dims, layout=layout)

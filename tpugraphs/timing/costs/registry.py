@@ -1,4 +1,4 @@
-"""Which cost belongs to which opcode or custom call."""
+"""Looks up the function that counts an op's cost, by its opcode or its custom call's target."""
 
 import re
 from collections.abc import Callable
@@ -8,43 +8,51 @@ from tpugraphs.timing.costs.work import Work
 from tpugraphs.xla.messages import text
 from tpugraphs.xla.program import Op
 
-Cost = Callable[[Op, Work], None]
+CostFunction = Callable[[Op, Work], None]  # It adds an op's work to that of the op's kernel.
 
-_BY_OPCODE: dict[str, Cost] = {}
-_BY_TARGET: dict[str, Cost] = {}
+_BY_OPCODE: dict[str, CostFunction] = {}
+_BY_TARGET: dict[str, CostFunction] = {}  # The keys are regular expressions.
 
 
-def register(*names: str, custom_call: str | None = None) -> Callable[[Cost], Cost]:
-    """Registers a cost for these opcodes, and for the custom calls that the pattern matches.
+def register(*names: str, custom_call: str | None = None) -> Callable[[CostFunction], CostFunction]:
+    """Returns a decorator that registers a cost function.
 
-    It is matched at the start of "TARGET NAME", where the name of a Pallas kernel is in the second.
-    Of several that match, the one that was registered last counts.
+    Args:
+        *names: the opcodes whose cost the function counts.
+        custom_call: a regular expression for the custom calls whose cost it counts. It is matched
+            at the start of "TARGET NAME", where a Pallas kernel's name is a part of NAME. If
+            several patterns match, the one that was registered last counts.
     """
 
-    def add(cost: Cost) -> Cost:
-        _BY_OPCODE.update(dict.fromkeys(names, cost))
+    def add(cost_function: CostFunction) -> CostFunction:
+        for opcode in names:
+            _BY_OPCODE[opcode] = cost_function
         if custom_call:
-            _BY_TARGET[custom_call] = cost
-        return cost
+            _BY_TARGET[custom_call] = cost_function
+        return cost_function
 
     return add
 
 
 def add_cost(op: Op, work: Work) -> None:
     """Adds the op's work to its kernel's, or notes there that its cost is unknown."""
-    cost = _cost_of_custom_call(op) or _BY_OPCODE.get(op.opcode)
-    if cost:
-        cost(op, work)
+    cost_function = _custom_call_function(op) or _BY_OPCODE.get(op.opcode)
+    if cost_function:
+        cost_function(op, work)
     else:
         work.count_only_bytes(op.opcode)
-    is_double = op.shape.dtype in ("f64", "c128") and op.shape.elements > 1
-    if is_double and work.assumed.emulates_float64 and op.opcode not in opcodes.MOVES:
+    is_float64_array = op.shape.dtype in ("f64", "c128") and op.shape.elements > 1
+    if is_float64_array and work.assumed.emulates_float64 and op.opcode not in opcodes.MOVES:
         work.unknown = "a TPU emulates float64, at a cost that is not known"
 
 
-def _cost_of_custom_call(op: Op) -> Cost | None:
+def _custom_call_function(op: Op) -> CostFunction | None:
+    """Returns the last cost function whose pattern matches, if the op is a custom call."""
     if op.opcode != "custom-call":
         return None
-    name = f"{text(op.proto.custom_call_target)} {text(op.proto.metadata.op_name) or op.name}"
-    matches = [cost for pattern, cost in _BY_TARGET.items() if re.match(pattern, name)]
-    return matches[-1] if matches else None
+    target = text(op.proto.custom_call_target)
+    name = text(op.proto.metadata.op_name) or op.name
+    for pattern, cost_function in reversed(_BY_TARGET.items()):
+        if re.match(pattern, f"{target} {name}"):
+            return cost_function
+    return None

@@ -1,8 +1,7 @@
-"""What a user knows of a program, and it does not say: a kernel's cost, or a loop's count."""
+"""Applies what a user knows and a program does not say: a kernel's cost, or a loop's count."""
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError, first_few
@@ -11,57 +10,94 @@ from tpugraphs.xla.attributes import StatedCost, backend_setting
 from tpugraphs.xla.kernels import MATMULS, Kernel, Schedule
 from tpugraphs.xla.messages import text
 
-Cost = float | Mapping[str, float]
-_checked = partial(amount_of, may_be_zero=True)
+Cost = float | Mapping[str, float]  # The seconds of one run, or some fields of a `StatedCost`.
+
+_MOST_LISTED_NAMES = 8  # An error lists no more of the names that the user could have meant.
 
 
 def state_loops(schedule: Schedule, loops: Mapping[str, float]) -> None:
+    """Gives each named loop in the schedule the number of rounds that the user has stated."""
     for name, count in loops.items():
-        kernels = [kernel for kernel in schedule.walk() if kernel.op.opcode == "while"]
-        for loop in _named(kernels, name, "loop"):
-            loop.stated = _checked(f"the count of {name}", count)
+        all_loops = [kernel for kernel in schedule.walk() if kernel.op.opcode == "while"]
+        for loop in _named(all_loops, name, noun="loop"):
+            loop.stated = amount_of(f"the count of {name}", count, may_be_zero=True)
 
 
 def state_costs(schedule: Schedule, costs: Mapping[str, Cost]) -> None:
+    """Gives each named kernel in the schedule the seconds or the work that the user has stated."""
     for name, cost in costs.items():
         kernels = [kernel for kernel in schedule.walk() if kernel.body]
-        if not isinstance(cost, Mapping):
-            for kernel in _foremost(_named(kernels, name, "kernel")):
-                kernel.stated = _checked(f"the seconds of {name}", cost)
-            continue
-        if not cost or {*cost} - {*StatedCost._fields}:
-            raise InputError(
-                f"the cost of {name} must give any of: {', '.join(StatedCost._fields)}."
-            )
-        work = {key: _checked(f"the {key} of {name}", value) for key, value in cost.items()}
-        calls = [kernel for kernel in kernels if kernel.op.opcode == "custom-call"]
-        for kernel in _named(calls, name, "custom call"):
-            kernel.op.proto.backend_config = json.dumps({"cost_estimate": work}).encode()
+        if isinstance(cost, Mapping):
+            _state_work(kernels, name, cost)
+        else:
+            _state_seconds(kernels, name, cost)
 
 
-def _foremost(kernels: list[Kernel]) -> list[Kernel]:
-    """Returns those that a user means by a line, which may also count a loop or slice its input.
+def _state_seconds(kernels: list[Kernel], name: str, seconds: float) -> None:
+    for kernel in _main_kernels(_named(kernels, name, noun="kernel")):
+        kernel.stated = amount_of(f"the seconds of {name}", seconds, may_be_zero=True)
 
-    They are the custom calls, or else the matmuls, or else those with the most bytes to move.
+
+def _state_work(kernels: list[Kernel], name: str, work: Mapping[str, float]) -> None:
+    """Stores the work in the named custom calls, just where a kernel's author would state it."""
+    if not work or not set(work) <= set(StatedCost._fields):
+        raise InputError(f"the cost of {name} must give any of: {', '.join(StatedCost._fields)}.")
+    cost_estimate = {
+        key: amount_of(f"the {key} of {name}", amount, may_be_zero=True)
+        for key, amount in work.items()
+    }
+    custom_calls = [kernel for kernel in kernels if kernel.op.opcode == "custom-call"]
+    for kernel in _named(custom_calls, name, noun="custom call"):
+        kernel.op.proto.backend_config = json.dumps({"cost_estimate": cost_estimate}).encode()
+
+
+def _main_kernels(kernels: list[Kernel]) -> list[Kernel]:
+    """Returns the kernels that a user means, among all that share a name.
+
+    One line of source may also give kernels that only count a loop or slice an input. The main
+    ones are the custom calls, or else the matmuls, or else those with the most bytes to move.
     """
-    calls = [kernel for kernel in kernels if kernel.hero.opcode == "custom-call"]
-    calls = [kernel for kernel in calls if not moves_nothing(kernel.hero)]
+    custom_calls = [
+        kernel
+        for kernel in kernels
+        if kernel.hero.opcode == "custom-call" and not moves_nothing(kernel.hero)
+    ]
+    if custom_calls:
+        return custom_calls
     matmuls = [kernel for kernel in kernels if kernel.hero.opcode in MATMULS]
-    sizes = {kernel: sum(op.bytes for op in (*kernel.reads, *kernel.outputs)) for kernel in kernels}
-    most = max(sizes.values())
-    return calls or matmuls or [kernel for kernel in kernels if sizes[kernel] == most]
+    if matmuls:
+        return matmuls
+    most_bytes = max(map(_moved_bytes, kernels))
+    return [kernel for kernel in kernels if _moved_bytes(kernel) == most_bytes]
 
 
-def _named(kernels: list[Kernel], name: str, kind: str) -> list[Kernel]:
-    if found := [kernel for kernel in kernels if name in _names_of(kernel)]:
-        return found
-    known = dict.fromkeys(kernel.source or kernel.op.name for kernel in kernels)
-    raise InputError(f"has no {kind} called {name[:80]!r}. It has: {first_few([*known], 8)}.")
+def _moved_bytes(kernel: Kernel) -> float:
+    return sum(op.bytes for op in (*kernel.reads, *kernel.outputs))
+
+
+def _named(kernels: list[Kernel], name: str, noun: str) -> list[Kernel]:
+    """Returns the kernels that go by this name. If none does, the error calls them `noun`."""
+    matches = [kernel for kernel in kernels if name in _names_of(kernel)]
+    if matches:
+        return matches
+    known_names = dict.fromkeys(kernel.source or kernel.op.name for kernel in kernels)
+    listed = first_few(list(known_names), _MOST_LISTED_NAMES)
+    raise InputError(f"has no {noun} called {name[:80]!r}. It has: {listed}.")
 
 
 def _names_of(kernel: Kernel) -> Iterator[str]:
-    """Its name in the HLO, its function's, its innermost scope, and each ending of its source."""
-    op, parts = kernel.op, (kernel.source or "").split("/")
-    yield from (op.name, text(op.proto.custom_call_target), str(backend_setting(op, "name")))
-    yield from text(op.proto.metadata.op_name).split("/")[-2:-1]
-    yield from ("/".join(parts[first:]) for first in range(len(parts)))
+    """Yields every name by which a user may mean a kernel."""
+    op = kernel.op
+    yield op.name
+    yield text(op.proto.custom_call_target)
+    yield str(backend_setting(op, "name"))  # This is the name of a Pallas kernel's function.
+
+    # JAX names an op by its scopes and then its primitive, as in "jit(step)/attention/exp".
+    *scopes, _ = text(op.proto.metadata.op_name).split("/")
+    if scopes:
+        yield scopes[-1]
+
+    # A line of source may be given with any number of its folders, as in "models/net.py:12".
+    path_parts = (kernel.source or "").split("/")
+    for first in range(len(path_parts)):
+        yield "/".join(path_parts[first:])

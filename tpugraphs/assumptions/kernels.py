@@ -1,4 +1,4 @@
-"""What one kernel's work is taken to be."""
+"""Declares what is assumed of the work of a single kernel."""
 
 from dataclasses import dataclass
 
@@ -7,44 +7,63 @@ from tpugraphs.assumptions.entries import by_platform, fact, guess, parameter, r
 
 @dataclass(frozen=True)
 class KernelAssumptions:
-    """How the hardware works, and what ops cost on it. Each cost is for one element."""
+    """How the hardware stores arrays, and what ordinary ops cost on it."""
 
     # Memory.
     pads_to_tiles: bool = fact(
         by_platform(tpu=True, gpu=False, cpu=False),
         "",
-        "Arrays are stored in whole tiles.",
+        "Arrays are padded to whole tiles in memory.",
         source="XLA's page on tiled layouts.",
     )
     lanes: int = fact(
         128,
         "elements",
-        "A tile's width along an array's most minor axis.",
+        "A TPU's tile is this wide along an array's most minor axis.",
         source="XLA's page on tiled layouts.",
     )
-    sublanes: int = fact(8, "rows", "A tile's full height.", source="XLA's page on tiled layouts.")
+    sublanes: int = fact(
+        8,
+        "rows",
+        "A TPU's full tile is this high along an array's second most minor axis.",
+        source="XLA's page on tiled layouts.",
+    )
+    tile_word_bits: int = fact(
+        32,
+        "bits",
+        "A TPU packs the narrow elements of adjacent rows into words of this size.",
+        source="XLA's page on tiled layouts.",
+    )
+    one_word_tile_generation: int = fact(
+        4,
+        "TPU generation",
+        "From this generation on, a tile may be only one word high. Earlier tiles are at least "
+        "two words high.",
+        source="The tilings in jax/_src/pallas/mosaic/tpu_info.py.",
+    )
     longest_untiled_vector: int = guess(
         512,
         "elements",
-        "A shorter vector is padded to whole lanes, and a longer one to whole tiles.",
+        "A TPU pads a vector of fewer elements than this to whole lanes, and any other vector to "
+        "whole tiles.",
         source="The layouts in published profiles.",
     )
     memory_fraction: float = fact(
         by_platform(tpu=1.0, gpu=0.75, cpu=1.0),
         "share",
-        "JAX takes so much of the memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set.",
+        "JAX takes this share of a device's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION is set.",
         source="JAX's page on GPU memory allocation.",
     )
     tight_share: float = guess(
         0.9,
         "share",
-        "A peak that takes more of the memory is called tight. A predicted peak is often "
-        "several percent off, and an allocator loses some to fragmentation.",
+        "A peak that takes more than this share of the memory is called tight. A predicted peak "
+        "is often several percent off, and an allocator loses some memory to fragmentation.",
     )
     has_host_link: bool = fact(
         by_platform(tpu=True, gpu=True, cpu=False),
         "",
-        "The host's memory lies beyond a link.",
+        "The device reaches its host's memory over a link, so transfers take time.",
         source="Any accelerator's data sheet.",
     )
 
@@ -52,92 +71,96 @@ class KernelAssumptions:
     simple_cost: tuple[float, float] = guess(
         (1, 0),
         "vector and transcendental operations",
-        "An addition, a comparison or the like.",
+        "An addition, a comparison or a similar op costs this for each element.",
         source="Our count of the usual expansion.",
     )
     convert_cost: tuple[float, float] = guess(
         (0.5, 0),
         "vector and transcendental operations",
-        "A change of type.",
+        "A change of type costs this for each element.",
         source="Our count of the usual expansion.",
     )
     rounding_cost: tuple[float, float] = guess(
         (2, 0),
         "vector and transcendental operations",
-        "Rounding, clamping or taking a sign.",
+        "Rounding, clamping or taking a sign costs this for each element.",
         source="Our count of the usual expansion.",
     )
     exponential_cost: tuple[float, float] = guess(
         (1, 1),
         "vector and transcendental operations",
-        "An exponential, a logarithm or a hyperbolic tangent.",
+        "An exponential, a logarithm or a hyperbolic tangent costs this for each element.",
         source="Our count of the usual expansion.",
     )
     division_cost: tuple[float, float] = guess(
         (2, 1),
         "vector and transcendental operations",
-        "A division or a square root.",
+        "A division or a square root costs this for each element.",
         source="Our count of the usual expansion.",
     )
     logistic_cost: tuple[float, float] = guess(
         (4, 2),
         "vector and transcendental operations",
-        "The logistic function, expm1 or log1p.",
+        "The logistic function, expm1 or log1p costs this for each element.",
         source="Our count of the usual expansion.",
     )
     polynomial_cost: tuple[float, float] = guess(
         (12, 1),
         "vector and transcendental operations",
-        "The error function, or a division of whole numbers.",
+        "The error function or a division of whole numbers costs this for each element.",
         source="Our count of the usual expansion.",
     )
     power_cost: tuple[float, float] = guess(
         (12, 2),
         "vector and transcendental operations",
-        "A power, a cube root, sinh or cosh.",
+        "A power, a cube root, sinh or cosh costs this for each element.",
         source="Our count of the usual expansion.",
     )
     trigonometric_cost: tuple[float, float] = guess(
         (40, 1),
         "vector and transcendental operations",
-        "A trigonometric function or an inverse one.",
+        "A trigonometric function or its inverse costs this for each element.",
         source="Our count of the usual expansion.",
     )
     random_cost: tuple[float, float] = guess(
         (30, 0),
         "vector and transcendental operations",
-        "A random number from XLA's own generator.",
+        "Each random number from XLA's own generator costs this.",
         source="Our count of the usual expansion.",
     )
     normalising_cost: tuple[float, float] = guess(
         (4, 0),
         "vector and transcendental operations",
-        "Batch normalisation with given statistics.",
+        "Batch normalisation with known statistics costs this for each element.",
         source="Our count of the usual expansion.",
     )
     batch_norm_ops: tuple[float, float] = guess(
         (8, 12),
         "vector operations",
-        "Batch normalisation with its sums over the batch, and its gradient.",
+        "Batch normalisation with its sums over the batch costs the first number for each "
+        "element, and its gradient costs the second.",
         source="Our count of the usual expansion.",
     )
-    moving_ops: float = guess(0.5, "vector operations", "Slicing, padding or joining arrays.")
+    moving_ops: float = guess(
+        0.5, "vector operations", "Slicing, padding or joining arrays costs this for each element."
+    )
     emulates_float16: bool = fact(
         by_platform(tpu=True, gpu=False, cpu=False),
         "",
-        "float16 is converted before and after any work on it.",
+        "The device has no float16, and converts such arrays before and after any work on them.",
         source="Google Cloud's page on bfloat16.",
     )
     emulates_float64: bool = fact(
         by_platform(tpu=True, gpu=False, cpu=False),
         "",
-        "float64 is emulated, at a cost that is not known.",
+        "The device emulates float64, at a cost that is not known.",
         source="Google Cloud's page on bfloat16.",
     )
     cumulative_tree_ops: float = guess(
         by_platform(tpu=4, gpu=0, cpu=0),
         "vector operations for each level",
-        "The compiler makes a tree of a long cumulative sum. 0 is no tree.",
+        "The compiler turns a long cumulative sum into a tree, each level of which costs this for "
+        "each element. With 0, it builds no tree.",
     )
 
     # Matmuls.
@@ -146,58 +169,91 @@ class KernelAssumptions:
             tpu=("bf16", "tf32", "f32"), gpu=("tf32", "tf32", "f32"), cpu=("f32", "f32", "f32")
         ),
         "",
-        "The type in which float32 is multiplied, at the default, high and highest precision.",
+        "float32 matrices are multiplied in these types, at the default, high and highest "
+        "precision.",
         source="The documentation of jax.lax.Precision.",
     )
     wide_matmul_passes: tuple[int, int, int] = fact(
         by_platform(tpu=(3, 6, 24), gpu=(1, 1, 1), cpu=(1, 1, 1)),
         "passes",
-        "A TPU splits tf32, float32 and float64 into parts of bfloat16. A float64 is taken for "
-        "two float32.",
+        "Matmuls in tf32, float32 and float64 take this many passes of the matrix unit. A TPU "
+        "splits each type into parts of bfloat16, and a float64 is counted as two float32.",
         source="The documentation of jax.lax.DotAlgorithmPreset.",
     )
     tile_loading_share: float = guess(
         0.25,
         "share",
-        "Loading a square into the matrix unit takes as long as streaming this share of its rows.",
+        "Loading a square of one operand into the matrix unit takes as long as streaming this "
+        "share of the square's rows through it.",
         source="It was set with the published measurements in view, and no fit moves it.",
+    )
+    least_filter_fill: float = guess(
+        0.5,
+        "share",
+        "A convolution holds its filter in the matrix unit if its output features fill at least "
+        "this share of the unit's width, or if the filter is deeper than the unit.",
     )
     multiplies_thin_matrices_on_vector_unit: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),
-        "An outer product, a dot of two vectors and a depthwise convolution use no matrix unit.",
+        "An outer product, a dot of two vectors and a depthwise convolution run on the vector "
+        "unit, and not on the matrix unit.",
         xla_pass="AlgebraicSimplifier's strength reduction of dots",
+    )
+    depthwise_ops: float = guess(
+        2,
+        "vector operations",
+        "A depthwise convolution on the vector unit takes this many operations for each FLOP.",
     )
     held_operand_share: float = guess(
         0.25,
         "share",
-        "A matmul reads its operands once if the smaller takes no more of the chip's own memory.",
+        "A matmul reads its operands only once if the smaller one takes at most this share of the "
+        "on-chip memory.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
     matmul_block: float = parameter(
         1600,
         "elements",
-        "Otherwise it goes through them in blocks of this side, and reads each several times.",
+        "A matmul whose operands are too large for the chip computes its result in square blocks "
+        "of this side, and so reads each operand several times.",
         width=by_platform(tpu=0.7, gpu=0, cpu=0),
         labels="kernels",
         source="A square of float32 sums of this side takes 10 MiB of the chip's own memory.",
     )
+
+    # cuDNN's attention.
+    forward_attention_matmuls: int = fact(
+        2,
+        "matmuls",
+        "Fused attention does this many matmuls: one for the scores, and one with the values.",
+        source="The paper on FlashAttention-2.",
+    )
+    backward_attention_matmuls: int = fact(
+        5,
+        "matmuls",
+        "The backward pass of fused attention does this many matmuls: one that computes the "
+        "scores again, and four for the gradients.",
+        source="The paper on FlashAttention-2.",
+    )
     backward_attention_slowdown: float = parameter(
         1.15,
         "ratio",
-        "cuDNN's backward pass runs so much further below the peak than its forward pass.",
+        "A FLOP takes this many times as long in the backward pass of cuDNN's attention as in its "
+        "forward pass.",
         width=by_platform(tpu=0, gpu=0.15, cpu=0),
         labels="steps",
-        source="It adds up the queries' gradient with atomic operations.",
+        source="The backward pass adds up the queries' gradient with atomic operations.",
     )
     attention_launches: float = guess(
-        3, "kernels", "cuDNN's attention starts so many further kernels."
+        3, "kernels", "A call of cuDNN's attention launches this many kernels besides its main one."
     )
 
     # Pallas kernels.
     ops_with_exponential: float = parameter(
         2,
         "vector operations",
-        "So many go with each exponential between two matmuls.",
+        "Between two matmuls of a Pallas kernel, each exponential comes with this many simple "
+        "operations.",
         width=by_platform(tpu=0.7, gpu=0, cpu=0),
         labels="kernels",
         source="Our count of the usual expansion.",
@@ -205,24 +261,32 @@ class KernelAssumptions:
     fetch_seconds: float = guess(
         5e-07,
         "s",
-        "From asking main memory for a block to its first byte. The coefficient `fetch` scales it.",
+        "A Pallas kernel waits this long from asking main memory for a block until its first byte "
+        "arrives. The coefficient `fetch` scales this time.",
         source="The usual latency of HBM. It was set with a report on small flash tiles in view.",
     )
     shares_grids_among_cores: bool = fact(
         by_platform(tpu=False, gpu=True, cpu=False),
         "",
-        "All cores share a kernel's grid, even if its author has not declared it parallel.",
+        "All cores share a Pallas kernel's grid, even if its author has not declared it parallel.",
         source="The documentation of Pallas.",
     )
     paged_attention_ops: float = guess(
-        4, "vector operations", "Paged attention does so many for each score."
+        4,
+        "vector operations",
+        "Paged attention does this many operations for each attention score.",
     )
 
     # Starting a kernel.
     light_launch_share: float = guess(
         0.1,
         "share",
-        "A scalar kernel, or the start of a transfer, takes this share of another's launch.",
+        "Launching a scalar kernel, or starting a transfer, takes this share of the time of an "
+        "ordinary launch.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
-    light_kernel_bytes: int = guess(64, "bytes", "A scalar kernel moves less than this.")
+    light_kernel_bytes: int = guess(
+        64,
+        "bytes",
+        "A kernel with scalar results has the short launch only if it moves fewer bytes than this.",
+    )

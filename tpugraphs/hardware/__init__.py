@@ -1,1 +1,1 @@
-"""Devices, the slices that they come in, their tiles and links, and the roofline."""
+"""Describes devices, the slices that they come in, their tiles and links, and the roofline."""

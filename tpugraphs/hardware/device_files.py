@@ -1,29 +1,44 @@
-"""A device that a user describes, in a TOML file with one table like those of `devices.toml`."""
+"""Reads a device that a user describes, in a TOML file with one table as in `devices.toml`.
+
+Most of this module catches figures in the wrong unit, which would otherwise give estimates that
+look plausible and are a thousand times off. What a GPU's file leaves out is filled in from
+`assumptions/cards.py`.
+"""
 
 import json
 import re
 import reprlib
+from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import cache
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tpugraphs.assumptions.cards import USUAL_CARD
 from tpugraphs.base.errors import InputError, reading
 from tpugraphs.base.files import read_toml
 from tpugraphs.hardware.devices import Device, checked_device
 
-_OF_ANY = ("matrix_flops", "memory_bandwidth", "memory_gib")
-_USUAL = {"matrix_size": 64, "vector_ops": 1e13, "link_bandwidth": 3.2e10, "host_bandwidth": 3.2e10}
-_NEEDED = {"gpu": (*_OF_ANY, "cores", "compute_capability"), "tpu": (*_OF_ANY, *_USUAL)}
-_GPU_CORE_LANES = 128
-_USUAL_GPU_CLOCK_HZ = 1.8e9
+_COMMON_KEYS = ("matrix_flops", "memory_bandwidth", "memory_gib")
+_REQUIRED_KEYS = {
+    "gpu": (*_COMMON_KEYS, "cores", "compute_capability"),
+    "tpu": (*_COMMON_KEYS, "matrix_size", "vector_ops", "link_bandwidth", "host_bandwidth"),
+}
+# A `Device` cannot be made without these fields, but a GPU's file may leave them out.
+_GPU_DEFAULTS = {
+    "matrix_size": USUAL_CARD.card_matrix_size,
+    "vector_ops": 1e13,  # This is a placeholder, which `_completed_gpu` replaces.
+    "link_bandwidth": USUAL_CARD.card_slot_bandwidth,
+    "host_bandwidth": USUAL_CARD.card_slot_bandwidth,
+}
 # From here up, a whole number is a compute capability without its point, as in "sm_86".
-_LEAST_WITHOUT_POINT = 30
+_LEAST_CAPABILITY_WITHOUT_POINT = 30
+_LONGEST_NAME = 60  # Characters. A device's name is printed in tables and messages.
 
 
 class _Unit(NamedTuple):
-    """What a key counts, and the range of the accelerators that exist or are rumoured."""
+    """A key's unit, and its range over the accelerators that exist or are rumoured."""
 
     name: str
     least: float
@@ -49,8 +64,8 @@ _UNITS = {
 class _Ratio(NamedTuple):
     """The range of one key's value over another's.
 
-    Devices differ by more than a thousand in size, but far less in their proportions. So these
-    catch a wrong unit that the range of a single key cannot.
+    Devices differ more than a thousandfold in size, but far less in their proportions. So a ratio
+    catches a wrong unit that the range of a single key cannot.
     """
 
     key: str
@@ -66,16 +81,19 @@ _RATIOS = (
     _Ratio("matrix_flops", "vector_ops", 0.5, 1000),
     # Most devices read their whole memory 10 to 50 times a second, and the slowest about once.
     _Ratio("memory_bandwidth", "memory_gib", 2e8, inf),
+    # A link that is far faster than memory could not be fed.
     _Ratio("link_bandwidth", "memory_bandwidth", 0, 4),
 )
 _GPU_RATIOS = (
+    # No card reads its whole memory more than about a thousand times a second.
     _Ratio("memory_bandwidth", "memory_gib", 0, 1e12),
+    # A lower rate for each core means that CUDA cores were counted.
     _Ratio("matrix_flops", "cores", 2e10, inf),
 )
 
 
 class _MatmulType(NamedTuple):
-    """How a key of `other_flops` may be spelled, and the range of its rate over `matrix_flops`."""
+    """A pattern of a type's spellings, and the range of its rate over `matrix_flops`."""
 
     spellings: str
     least: float
@@ -95,18 +113,23 @@ _MATMUL_TYPES = {
 
 
 def read_device(path: Path) -> Device:
-    """Reads a GPU if it has a `compute_capability` or is named like one, and otherwise a TPU."""
+    """Returns the device that a TOML file describes.
+
+    The device is a GPU if it has a `compute_capability` or its name begins with "gpu". Any other
+    device is treated as a TPU.
+    """
     with reading(path):
         name, table = _only_table(read_toml(path), path.stem)
-        platform = "gpu" if "compute_capability" in table or name.startswith("gpu") else "tpu"
+        is_gpu = "compute_capability" in table or name.startswith("gpu")
+        platform = "gpu" if is_gpu else "tpu"
         _check_keys(table, platform)
         _check_units(table)
         _check_ratios(table, platform)
         table["other_flops"] = _other_flops(table, platform)
-        if platform == "gpu":
+        if is_gpu:
             table["compute_capability"] = _compute_capability(table["compute_capability"])
-        short_name = name.removeprefix("gpu-").removeprefix("tpu-")[:60]
-        return _device(f"{platform}-{short_name}", json.dumps(table, default=str))
+        short_name = name.removeprefix("gpu-").removeprefix("tpu-")[:_LONGEST_NAME]
+        return _cached_device(f"{platform}-{short_name}", json.dumps(table, default=str))
 
 
 def _only_table(content: dict[str, Any], file_stem: str) -> tuple[str, dict[str, Any]]:
@@ -123,11 +146,12 @@ def _only_table(content: dict[str, Any], file_stem: str) -> tuple[str, dict[str,
 
 
 def _check_keys(table: dict[str, Any], platform: str) -> None:
-    missing = [key for key in _NEEDED[platform] if key not in table]
+    """Refuses a table that lacks a required key, or has an unknown one."""
+    missing = [key for key in _REQUIRED_KEYS[platform] if key not in table]
     if missing:
         raise InputError(
-            f"lacks {', '.join(missing)}. A GPU needs {', '.join(_NEEDED['gpu'])}, and "
-            f"another device {', '.join(_NEEDED['tpu'])}."
+            f"lacks {', '.join(missing)}. A GPU needs {', '.join(_REQUIRED_KEYS['gpu'])}, and "
+            f"another device {', '.join(_REQUIRED_KEYS['tpu'])}."
         )
     known_keys = {field.name for field in fields(Device)} - {"name", "model_assumptions"}
     unknown = sorted(set(table) - known_keys)
@@ -136,6 +160,7 @@ def _check_keys(table: dict[str, Any], platform: str) -> None:
 
 
 def _check_units(table: dict[str, Any]) -> None:
+    """Refuses a value that lies outside its key's range. Only `on_chip_mib` may also be 0."""
     for key, value in table.items():
         unit = _UNITS.get(key)
         if unit is None or (key == "on_chip_mib" and value == 0):
@@ -148,6 +173,7 @@ def _check_units(table: dict[str, Any]) -> None:
 
 
 def _check_ratios(table: dict[str, Any], platform: str) -> None:
+    """Refuses two values whose proportion no device has."""
     ratios = _RATIOS + _GPU_RATIOS if platform == "gpu" else _RATIOS
     for key, other_key, least, most in ratios:
         if key not in table or other_key not in table:
@@ -162,11 +188,11 @@ def _check_ratios(table: dict[str, Any], platform: str) -> None:
 
 def _other_flops(table: dict[str, Any], platform: str) -> dict[str, float]:
     """Returns the rates that the table gives, by the names that `Device.flops_in` knows."""
-    given = table.get("other_flops", {})
-    if not isinstance(given, dict):
-        raise InputError(f"other_flops is {_shown(given)}. Give a table, as in {{ fp8 = 1e15 }}.")
+    stated = table.get("other_flops", {})
+    if not isinstance(stated, dict):
+        raise InputError(f"other_flops is {_shown(stated)}. Give a table, as in {{ fp8 = 1e15 }}.")
     rates: dict[str, float] = {}
-    for spelling, rate in given.items():
+    for spelling, rate in stated.items():
         key = f"other_flops.{spelling[:80]}"
         matmul_type = _matmul_type(spelling)
         if platform == "tpu" and matmul_type in ("tf32", "f32", "f64"):
@@ -175,13 +201,15 @@ def _other_flops(table: dict[str, Any], platform: str) -> dict[str, float]:
                 "rate follows from matrix_flops. Leave it out."
             )
         _check_rate(key, rate, matmul_type, table["matrix_flops"])
-        if rates.setdefault(matmul_type, rate) != rate:
+        earlier_rate = rates.setdefault(matmul_type, rate)
+        if earlier_rate != rate:
             raise InputError(f"{key} gives {matmul_type} a second rate. Give only one.")
-    rates.pop("bf16", None)  # It only repeats `matrix_flops`.
+    rates.pop("bf16", None)  # This rate only repeats `matrix_flops`.
     return rates
 
 
 def _matmul_type(spelling: str) -> str:
+    """Returns our name for a type that a user has spelled, such as "f8" for "fp8_e4m3"."""
     for name, matmul_type in _MATMUL_TYPES.items():
         if re.fullmatch(matmul_type.spellings, spelling.lower()):
             return name
@@ -191,7 +219,8 @@ def _matmul_type(spelling: str) -> str:
     )
 
 
-def _check_rate(key: str, rate: Any, matmul_type: str, matrix_flops: float) -> None:
+def _check_rate(key: str, rate: object, matmul_type: str, matrix_flops: float) -> None:
+    """Refuses a rate of `other_flops` that is out of proportion to `matrix_flops`."""
     least = _MATMUL_TYPES[matmul_type].least * matrix_flops
     most = _MATMUL_TYPES[matmul_type].most * matrix_flops
     if _is_number_within(rate, least, most):
@@ -207,70 +236,84 @@ def _check_rate(key: str, rate: Any, matmul_type: str, matrix_flops: float) -> N
     )
 
 
-def _compute_capability(value: Any) -> str:
-    """Returns it as NVIDIA's tables write it.
+def _compute_capability(value: object) -> str:
+    """Returns a compute capability as NVIDIA's tables write it.
 
     >>> [_compute_capability(value) for value in (9, 8.6, "12", 89, "sm_100a")]
     ['9.0', '8.6', '12.0', '8.9', '10.0']
     """
-    parts = re.fullmatch(r"(?:sm_?)?([1-9]\d{0,2})(?:\.(\d))?[af]?", str(value).strip().lower())
-    if parts and int(parts[1]) < _LEAST_WITHOUT_POINT:
-        return f"{parts[1]}.{parts[2] or 0}"
-    if parts and not parts[2]:
-        return f"{parts[1][:-1]}.{parts[1][-1]}"
+    match = re.fullmatch(r"(?:sm_?)?([1-9]\d{0,2})(?:\.(\d))?[af]?", str(value).strip().lower())
+    if match:
+        digits, decimal = match.groups()
+        if int(digits) < _LEAST_CAPABILITY_WITHOUT_POINT:
+            return f"{digits}.{decimal or 0}"
+        if not decimal:
+            return f"{digits[:-1]}.{digits[-1]}"
     raise InputError(f"compute_capability is {_shown(value)}. Give a version, such as 8.6 or 9.0.")
 
 
-def _is_number_within(value: Any, least: float, most: float) -> bool:
-    return type(value) in (int, float) and least <= value <= most
+def _is_number_within(value: object, least: float, most: float) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return least <= value <= most
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
+    """Returns a value from the file as a message shows it, shortened if it is long."""
     return f"{value:g}" if isinstance(value, float) else reprlib.repr(value)
 
 
 @cache
-def _device(name: str, description: str) -> Device:
-    """Returns the same object for the same description, since much is cached by its device."""
-    table = json.loads(description)
-    given = checked_device(name, _USUAL | table)
-    if given.platform == "gpu":
-        return _completed_gpu(given, table)
-    return _completed_tpu(given)
+def _cached_device(name: str, table_json: str) -> Device:
+    """Returns the same object for the same table, since much is cached by its device."""
+    table = json.loads(table_json)
+    device = checked_device(name, _GPU_DEFAULTS | table)  # A TPU's table overrides all defaults.
+    if device.platform == "gpu":
+        return _completed_gpu(device, stated_keys=table)
+    return _completed_tpu(device)
 
 
-def _completed_gpu(given: Device, table: dict[str, Any]) -> Device:
-    """Fills in what the table leaves out, as is usual for a card of its generation on PCIe."""
-    peak = given.matrix_flops
-    generation = float(given.compute_capability)
-    usual_vector_ops = given.cores * _GPU_CORE_LANES * _USUAL_GPU_CLOCK_HZ
-    vector_ops = table.get("vector_ops", usual_vector_ops)
-    float32_flops = given.other_flops.get("f32", min(2 * vector_ops, peak))
-    usual_rates = {
-        "s8": 2 * peak,
-        "tf32": peak / 2 if generation >= 8 else float32_flops,
-        "f32": float32_flops,
-        "f64": float32_flops / 64,
-    }
-    if generation >= 8.9:
-        usual_rates["f8"] = 2 * peak
+def _completed_gpu(gpu: Device, stated_keys: Collection[str]) -> Device:
+    """Fills in what the file leaves out, as is usual for a card of its generation on PCIe."""
+    if "vector_ops" not in stated_keys:
+        vector_ops = gpu.cores * USUAL_CARD.card_lanes_per_core * USUAL_CARD.card_clock_hz
+        gpu = replace(gpu, vector_ops=vector_ops)
+    if "on_chip_mib" not in stated_keys:
+        gpu = replace(gpu, on_chip_mib=USUAL_CARD.card_l2_mib)
     return replace(
-        given,
-        vector_ops=vector_ops,
-        other_flops={**usual_rates, **given.other_flops},
-        on_chip_mib=table.get("on_chip_mib", 50.0),
-        per_host=given.per_host or 8,
-        dcn_bandwidth=given.dcn_bandwidth or 2.5e10,
+        gpu,
+        other_flops={**_usual_other_flops(gpu), **gpu.other_flops},
+        per_host=gpu.per_host or USUAL_CARD.cards_per_host,
+        dcn_bandwidth=gpu.dcn_bandwidth or USUAL_CARD.card_network_bandwidth,
     )
 
 
-def _completed_tpu(given: Device) -> Device:
-    """Fills in its topologies, and the chip that JAX takes it for when it places a mesh."""
-    single_chip = "x".join("1" * max(2, given.axes))
-    topologies = given.topologies or (single_chip,)
+def _usual_other_flops(gpu: Device) -> dict[str, float]:
+    """Returns the rate of each matmul type, in the usual proportions of the card's generation."""
+    capability = float(gpu.compute_capability)
+    # float32 is multiplied on the vector unit, where one operation is a multiply-add.
+    float32_flops = gpu.other_flops.get("f32", min(2 * gpu.vector_ops, gpu.matrix_flops))
+    eight_bit_flops = USUAL_CARD.card_eight_bit_speedup * gpu.matrix_flops
+    rates = {
+        "s8": eight_bit_flops,
+        "tf32": float32_flops,
+        "f32": float32_flops,
+        "f64": float32_flops / USUAL_CARD.card_float64_slowdown,
+    }
+    if capability >= USUAL_CARD.first_tf32_capability:
+        rates["tf32"] = gpu.matrix_flops / USUAL_CARD.card_tf32_slowdown
+    if capability >= USUAL_CARD.first_float8_capability:
+        rates["f8"] = eight_bit_flops
+    return rates
+
+
+def _completed_tpu(tpu: Device) -> Device:
+    """Fills in a TPU's topologies, and the chip that JAX takes it for when it places a mesh."""
+    single_chip = "1x1x1" if tpu.axes == 3 else "1x1"
+    topologies = tpu.topologies or (single_chip,)
     axis_counts = {topology.count("x") + 1 for topology in topologies}
     if len(axis_counts) > 1:
         raise InputError("has topologies of both two and three axes.")
-    similar_chip = "TPU7x" if given.devices_per_chip > 1 else "TPU v5 lite"
-    kinds = given.kinds or (similar_chip,)
-    return replace(given, topologies=topologies, axes=axis_counts.pop(), kinds=kinds)
+    similar_chip = "TPU7x" if tpu.devices_per_chip > 1 else "TPU v5 lite"
+    kinds = tpu.kinds or (similar_chip,)
+    return replace(tpu, topologies=topologies, axes=axis_counts.pop(), kinds=kinds)

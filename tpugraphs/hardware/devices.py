@@ -1,4 +1,4 @@
-"""The devices that programs are timed for, and the names that they go by."""
+"""Describes the devices that programs are timed for, and finds them by name."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.base.settings import Settings, fault_in
 
-# What a matrix unit widens a type to, if it has no rate for the type itself.
+# A matrix unit that has no rate for one of these types widens it to the other.
 _WIDENED = {"s4": "s8", "f4": "f8"}
 # The names that drivers give to cards begin with one of these.
 _GPU_BRANDS = re.compile(r"(nvidia|tesla|quadro|geforce|titan|grid|amd|radeon)(\b|_)")
@@ -29,28 +29,43 @@ _Topology = Annotated[str, Field(pattern=r"^[1-9]\d?(x[1-9]\d?){1,2}$")]
 
 @dataclass(frozen=True, eq=False)
 class Device:
-    """One entry of `devices.toml`.
+    """One device as JAX shows it, from a table of `devices.toml` or of a user's file.
+
+    Rates are peaks, and bandwidths are in bytes a second. Devices are compared by identity, which
+    keeps them cheap as the keys of caches.
 
     Attributes:
-        matrix_flops: of matmuls in bfloat16.
-        other_flops: of matmuls in those other types that have a rate of their own.
-        memory_gib: the most that it can offer a program, which is less than its nameplate says.
-            0 is this machine's.
-        memory_fraction: the share of that which JAX takes. None is JAX's default.
-        dcn_bandwidth: of a chip, to other slices or hosts. 0 if it has none.
-        kinds: what JAX calls it, and then what profiles, Google Cloud and people do.
-        only_by_name: it is never assumed for a profile that names no device.
-        on_chip_mib: a TPU's vector memory, or a GPU's L2 cache.
-        cores: that work as one device. A GPU's are its streaming multiprocessors.
-        compute_capability: of a GPU, such as "9.0".
-        per_host: how many GPUs the links join. Beyond those lies the data-centre network.
-        offloads_collectives: to its SparseCores, so that its main core goes on meanwhile.
-        wraps_at: a torus axis has its ends joined if its length is a multiple of this. In three
-            dimensions, all axes must be.
-        topologies: its slices, smallest first, but for those that are made of cubes.
-        most_cubes: its larger slices are made of up to this many cubes of 4x4x4 chips.
-        counted_per_chip: what one chip counts for in Google Cloud's names, as in `v5p-128`.
-        model_assumptions: the table of the time model that is asked about it. No file gives this.
+        name: The platform and the model, such as "tpu-v5e".
+        matrix_flops: The FLOPs a second of matmuls in bfloat16.
+        matrix_size: The side of the square to which the matrix unit pads an operand.
+        vector_ops: The operations a second of the vector unit.
+        memory_bandwidth: The bandwidth of main memory.
+        link_bandwidth: The bandwidth, one way, of a link to another chip or to a switch.
+        host_bandwidth: The bandwidth to the host's memory.
+        memory_gib: The most memory that the device can offer a program, which is less than its
+            nameplate says. 0 stands for this machine's memory.
+        memory_fraction: The share of that memory which JAX takes, or None for JAX's default.
+        source: Where the figures come from.
+        other_flops: The FLOPs a second of matmuls in the other types that have their own rate.
+        kinds: JAX's `device_kind`, and then the names that profiles, Google Cloud and people use.
+        only_by_name: Whether the device is never assumed for a profile that names none.
+        on_chip_mib: The size of a TPU's vector memory, or of a GPU's L2 cache.
+        dcn_bandwidth: One chip's bandwidth to other slices or hosts, or 0 if it has none.
+        clock_hz: The clock rate, or 0 if it is not stated.
+        cores: The cores that work as one device. A GPU's are its streaming multiprocessors.
+        offloads_collectives: Whether SparseCores run the collectives while the main core goes on.
+        compute_capability: A GPU's version, such as "9.0".
+        per_host: How many GPUs the links join. Beyond those lies the data-centre network. A TPU
+            has 0.
+        devices_per_chip: How many devices JAX shows for one chip.
+        axes: How many axes a topology has.
+        wraps_at: An axis has its ends joined, as in a torus, if its length is a multiple of this.
+            In three dimensions, all axes must be such multiples. With 0, no ends are joined.
+        topologies: The slices that exist, smallest first, except those that are made of cubes.
+        most_cubes: The larger slices are made of up to this many cubes of 4x4x4 chips.
+        counted_per_chip: What one chip counts for in Google Cloud's names, such as `v5p-128`.
+        model_assumptions: The `Assumptions` of the time model that is asked about the device, or
+            None. No file sets this field, and it is left untyped so that pydantic skips it.
     """
 
     __pydantic_config__ = Settings.model_config
@@ -85,52 +100,64 @@ class Device:
 
     @cached_property
     def platform(self) -> str:
+        """The first part of the name: "tpu", "gpu" or "cpu"."""
         return self.name.partition("-")[0]
 
     @cached_property
     def assumptions(self) -> Assumptions:
-        """What passes and costs take for granted: a time model's table, or the default one."""
+        """The table that passes and costs ask: a time model's, or else the default one."""
         return self.model_assumptions or default_assumptions(self.platform)
 
     @property
     def total_memory_bytes(self) -> int:
-        """Returns the most memory that any setting lets a program use."""
+        """The most memory that any setting lets a program use."""
         return int(self.memory_gib * 2**30) or psutil.virtual_memory().total
 
     @property
     def memory_bytes(self) -> int:
-        """Returns the memory that JAX offers a program."""
+        """The memory that JAX offers a program."""
         fraction = self.memory_fraction or self.assumptions.memory_fraction
         return round(self.total_memory_bytes * fraction)
 
-    def flops_in(self, kind: str) -> float:
-        """The peak of matmuls in "f8", "s4", "tf32" or the like."""
-        widened = self.other_flops.get(_WIDENED.get(kind, kind), self.matrix_flops)
-        return self.other_flops.get(kind, widened)
+    def flops_in(self, matmul_type: str) -> float:
+        """Returns the peak FLOPs a second of matmuls in a type such as "f8", "s4" or "tf32".
+
+        A type without a rate of its own has that of the type it widens to, or else bfloat16's.
+        """
+        if matmul_type not in self.other_flops:
+            matmul_type = _WIDENED.get(matmul_type, matmul_type)
+        return self.other_flops.get(matmul_type, self.matrix_flops)
+
+
+_SCHEMA = TypeAdapter(Device)
 
 
 @lru_cache(256)
 def with_assumptions(device: Device, assumptions: Assumptions) -> Device:
-    """Returns the device under another table. Much is cached by device, so equal ones are one."""
+    """Returns the device with another table of assumptions.
+
+    Equal arguments give the same object, since much is cached by its device.
+    """
     if assumptions == device.assumptions:
         return device
     return replace(device, model_assumptions=assumptions)
 
 
 def checked_device(name: str, table: Mapping[str, Any]) -> Device:
-    try:  # Through JSON, in which a list stands for a tuple.
-        return _SCHEMA.validate_json(json.dumps({**table, "name": name}, default=str))
+    """Returns the device that a TOML table describes, after validating each of its values."""
+    # The table is validated as JSON, since pydantic then accepts a list for a tuple.
+    table_json = json.dumps({**table, "name": name}, default=str)
+    try:
+        return _SCHEMA.validate_json(table_json)
     except ValidationError as error:
         raise fault_in(error) from error
 
 
-_SCHEMA = TypeAdapter(Device)
-
-
 @cache
 def known_devices() -> dict[str, Device]:
-    table = tomllib.loads(files(__package__).joinpath("devices.toml").read_text("utf-8"))
-    return {name: checked_device(name, entry) for name, entry in table.items()}
+    """Returns all devices of `devices.toml`, by name."""
+    text = files(__package__).joinpath("devices.toml").read_text("utf-8")
+    return {name: checked_device(name, table) for name, table in tomllib.loads(text).items()}
 
 
 def guessable_devices(platform: str) -> list[Device]:
@@ -143,12 +170,12 @@ def guessable_devices(platform: str) -> list[Device]:
 
 
 def dataset_device() -> Device:
-    """What TpuGraphs was measured on: one core of a TPU v3."""
+    """Returns the device that TpuGraphs was measured on, which is one core of a TPU v3."""
     return known_devices()["tpu-v3"]
 
 
 def device_of_kind(kind: str) -> Device | None:
-    """Returns the device with this name. A card that is not listed is just a `gpu`.
+    """Returns the device with this name or `device_kind`. An unlisted card is the generic `gpu`.
 
     >>> [device_of_kind(kind).name for kind in ("v5e", "NVIDIA H200", "NVIDIA RTX A1000")]
     ['tpu-v5e', 'gpu-h200', 'gpu']
@@ -166,15 +193,22 @@ def listed_device(name: str) -> Device | None:
     """
     name = name.strip().lower()
     for device in known_devices().values():
-        short_name = device.name.removeprefix(f"{device.platform}-")
-        names = [device.name, short_name, *map(str.lower, device.kinds)]
-        if name in names:
-            return device
-        plain = _plain_card_name if device.platform == "gpu" else _without_separators
-        spelling = plain(name)
-        if spelling not in ("", _AMBIGUOUS_SPELLING) and spelling in map(plain, names):
+        if _goes_by(device, name):
             return device
     return None
+
+
+def _goes_by(device: Device, name: str) -> bool:
+    """Says whether a lower-case name is one of the device's, as it stands or once normalised."""
+    short_name = device.name.removeprefix(f"{device.platform}-")
+    device_names = [device.name, short_name, *map(str.lower, device.kinds)]
+    if name in device_names:
+        return True
+    normalise = _plain_card_name if device.platform == "gpu" else _without_separators
+    spelling = normalise(name)
+    if spelling in ("", _AMBIGUOUS_SPELLING):
+        return False
+    return spelling in map(normalise, device_names)
 
 
 def _without_separators(name: str) -> str:
@@ -188,7 +222,7 @@ def _plain_card_name(name: str) -> str:
     ('80gb a100 sxm', '80gb a100 sxm')
     """
     name = re.sub(r"[\s_-]+", " ", name)
-    name = re.sub(r"\b(\d+) ?g(i?b)?\b", r"\1gb", name)
-    name = re.sub(r"\bsxm\d\b", "sxm", name)
+    name = re.sub(r"\b(\d+) ?g(i?b)?\b", r"\1gb", name)  # "80 GiB" and "80G" are "80gb".
+    name = re.sub(r"\bsxm\d\b", "sxm", name)  # The socket's version is left out.
     words = [word for word in name.split() if word not in ("nvidia", "gpu")]
     return " ".join(sorted(words))

@@ -1,4 +1,4 @@
-"""What depends on who runs the devices: how much memory JAX takes, and the hosts' network."""
+"""Holds the settings that depend on who runs the devices: JAX's memory share and the network."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,9 +14,11 @@ from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.slices import Slice, slice_named
 
 MEMORY_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_SLOWEST_NETWORK = 1e7  # Bytes a second. Anything less was meant in another unit.
-_FASTEST_NETWORK = 1e13
+# A stated bandwidth outside this range was meant in another unit.
+_LEAST_NETWORK_BYTES_PER_SECOND = 1e7
+_MOST_NETWORK_BYTES_PER_SECOND = 1e13
 
+# A network is given in bytes a second, either for all devices or by each device's name.
 Network = float | Mapping[str, float]
 
 
@@ -24,8 +26,8 @@ class HostSettings(NamedTuple):
     """What a user has stated about the hosts.
 
     Attributes:
-        memory_fraction: the share of a GPU's memory that JAX takes.
-        networks: the bytes a second between hosts or slices, for each chip, by the device's name.
+        memory_fraction: The share of a GPU's memory that JAX takes.
+        networks: The bytes a second between hosts or slices, for each chip, by the device's name.
     """
 
     memory_fraction: float | None
@@ -47,7 +49,7 @@ DEFAULT_HOSTS = HostSettings(None, {})
 def host_settings(
     memory_fraction: float | None, network: Network | None, slices: Sequence[Slice]
 ) -> HostSettings:
-    """Checks the settings against the slices that they are for."""
+    """Returns a user's settings, after checking them against the slices that they are for."""
     if memory_fraction is not None:
         memory_fraction = amount_of("the memory fraction", memory_fraction)
         if memory_fraction > 1:
@@ -58,8 +60,8 @@ def host_settings(
     if not isinstance(network, Mapping):
         network = {} if network is None else dict.fromkeys(names, network)
     networks = {}
-    for given, bandwidth in network.items():
-        name = given if given in names else slice_named(given).device.name
+    for spelling, bandwidth in network.items():
+        name = spelling if spelling in names else slice_named(spelling).device.name
         if name not in names:
             raise InputError(f"a network is stated for {name}, which is not among the devices.")
         networks[name] = _checked_bandwidth(bandwidth)
@@ -68,20 +70,20 @@ def host_settings(
 
 def is_tight(peak_bytes: float, memory_bytes: float) -> bool:
     """Says whether a peak fits with so little room that it may not fit in fact."""
-    tight_share = default_assumptions("gpu").tight_share  # It is the same on every platform.
+    tight_share = default_assumptions("gpu").tight_share  # All platforms have the same.
     return tight_share * memory_bytes < peak_bytes <= memory_bytes
 
 
 def more_memory_advice(peak_bytes: float, device: Device) -> str:
     """Returns how to make room for a peak that only JAX's share of a card is too small for."""
-    total = device.total_memory_bytes
-    if not device.memory_bytes < peak_bytes <= total:
+    card_bytes = device.total_memory_bytes
+    if not device.memory_bytes < peak_bytes <= card_bytes:
         return ""
-    needed = ceil(100 * peak_bytes / total) / 100
+    needed_fraction = ceil(100 * peak_bytes / card_bytes) / 100
     return (
-        f"JAX takes {device.memory_bytes / total:.0%} of the card's {size(total)}, and a peak of "
-        f"{size(peak_bytes)} needs {MEMORY_VARIABLE}={needed:g} or more. If you set that, say so "
-        "with --memory-fraction (in Python, memory_fraction=)."
+        f"JAX takes {device.memory_bytes / card_bytes:.0%} of the card's {size(card_bytes)}, and a "
+        f"peak of {size(peak_bytes)} needs {MEMORY_VARIABLE}={needed_fraction:g} or more. If you "
+        "set that, say so with --memory-fraction (in Python, memory_fraction=)."
     )
 
 
@@ -100,9 +102,9 @@ def described_network(cluster: Slice) -> str:
     return f"Between {between} is taken to send {rate}, which --network sets."
 
 
-def _checked_bandwidth(given: object) -> float:
-    bandwidth = amount_of("the network's bandwidth", given)
-    if not _SLOWEST_NETWORK <= bandwidth <= _FASTEST_NETWORK:
+def _checked_bandwidth(stated: object) -> float:
+    bandwidth = amount_of("the network's bandwidth", stated)
+    if not _LEAST_NETWORK_BYTES_PER_SECOND <= bandwidth <= _MOST_NETWORK_BYTES_PER_SECOND:
         raise InputError(
             f"the network's bandwidth is {bandwidth:g} bytes a second. Give that of one chip, as "
             "in --network 200Gbps (in Python, network=25e9)."

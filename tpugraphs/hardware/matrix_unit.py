@@ -1,19 +1,27 @@
-"""An op as products of matrices: their padding on the matrix unit, and its rate in their types."""
+"""Reads an op as products of matrices, with their padding on the matrix unit and their peak rate.
 
+A "matmul type" is a type for which a matrix unit can have a rate of its own: "f4", "s4", "f8",
+"s8", "bf16", "tf32", "f32" or "f64". Several of XLA's element types share one.
+"""
+
+from collections.abc import Iterable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tpugraphs.assumptions.table import default_assumptions
+from tpugraphs.assumptions.table import Assumptions, default_assumptions
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.tiles import SUBLANES, rounded
+from tpugraphs.xla import protos
 from tpugraphs.xla.attributes import backend_setting
 from tpugraphs.xla.messages import ALGORITHMS, PRECISIONS
 from tpugraphs.xla.program import Op
 from tpugraphs.xla.shapes import Shape
 
-# The type in which each of XLA's algorithms multiplies, and how many times over.
+REAL_PRODUCTS_PER_COMPLEX = 4  # (a + bi)(c + di) needs ac, ad, bc and bd.
+
+# Each of XLA's dot algorithms multiplies in one matmul type, in this many passes.
 _PRESETS = {
     "dot_any_f8_any_f8_f32": ("f8", 1),
     "dot_any_f8_any_f8_f32_fast_accum": ("f8", 1),
@@ -31,13 +39,23 @@ _PRESETS = {
     "dot_f32_f32_f32": ("f32", 1),
     "dot_f64_f64_f64": ("f64", 1),
 }
-_WIDE_TYPES = ("tf32", "f32", "f64")  # In the order of `wide_matmul_passes`.
-_TILE_LOADING_SHARE = default_assumptions("tpu").tile_loading_share
-_REAL_PRODUCTS = 4  # In one of complex numbers.
+_ALGORITHM_NAMES = dict(enumerate(ALGORITHMS))
+_WIDE_TYPES = ("tf32", "f32", "f64")  # These are in the order of `wide_matmul_passes`.
+_DEFAULT_ASSUMPTIONS = default_assumptions("tpu")
+# Counting a window's pairs exactly takes an array with one entry for each, so its size is limited.
+_MOST_ENUMERATED_PAIRS = 1 << 22
 
 
 class Matmul(NamedTuple):
-    """`batch` products of an m x k by a k x n matrix. A convolution's `taps` are among these."""
+    """A batch of products of an `[m, k]` matrix and a `[k, n]` matrix.
+
+    Attributes:
+        batch: The number of products.
+        m: The rows of the left matrix.
+        k: The length of the contracted axis.
+        n: The columns of the right matrix.
+        taps: The positions in a convolution's window. They are already a factor of `k`.
+    """
 
     batch: float
     m: float
@@ -47,147 +65,209 @@ class Matmul(NamedTuple):
 
     @property
     def flops(self) -> float:
+        """The FLOPs of all products, without any padding."""
         return 2 * self.batch * self.m * self.k * self.n
 
-    def padded_flops(self, size: int) -> float:
-        """One operand is held in the unit, in whole squares, and the other's rows stream past.
+    def padded_flops(self, size: int, assumed: Assumptions = _DEFAULT_ASSUMPTIONS) -> float:
+        """Returns the FLOPs with padding, on a systolic array of `size` by `size` cells.
 
-        Loading a square takes as long as streaming a part of its rows. Of a convolution, it
-        is the filter that is held, unless all of it would leave most of a square empty.
+        One operand is held in the array, in whole squares, and the other's rows stream past it.
+        The compiler is taken to hold whichever operand pads less. A convolution holds its filter,
+        unless the whole filter would leave most of a square empty.
         """
-        holds_filter = self.taps > 1 and (self.k > size or self.n >= size / 2)
-        ways = [(self.m, self.n), (self.n, self.m)][: 1 if holds_filter else 2]
-        areas = (
-            max(rounded(rows, SUBLANES), size * _TILE_LOADING_SHARE) * rounded(columns, size)
-            for rows, columns in ways
-        )
-        return 2 * self.batch * rounded(self.k, size) * min(areas) if self.flops else 0
+        if not self.flops:
+            return 0
+        area = _padded_area(self.m, self.n, size, assumed)
+        fills_square = self.k > size or self.n >= size * assumed.least_filter_fill
+        holds_filter = self.taps > 1 and fills_square
+        if not holds_filter:
+            area = min(area, _padded_area(self.n, self.m, size, assumed))
+        return 2 * self.batch * rounded(self.k, size) * area
+
+
+def _padded_area(streamed: float, held: float, size: int, assumed: Assumptions) -> float:
+    """Returns the padded elements of a result of `streamed` rows and `held` columns."""
+    # Loading a square takes as long as streaming some rows, so fewer rows than that save nothing.
+    padded_rows = max(rounded(streamed, SUBLANES), size * assumed.tile_loading_share)
+    return padded_rows * rounded(held, size)
 
 
 def matmul_of(op: Op) -> Matmul:
+    """Returns the products that a dot, a ragged dot or a convolution comes down to."""
     left, right = (operand.shape.dims for operand in op.operands[:2])
     if op.opcode == "convolution":
-        return _convolution(op, left, right)
+        return _convolution_matmul(op, left, right)
     if op.opcode == "ragged-dot":
-        return _ragged(op, left, right)
+        return _ragged_matmul(op, left, right)
     return dot_matmul(left, right, op.proto.dot.lhs_batch, op.proto.dot.lhs_contracting)
 
 
 def reached_share(op: Op) -> float:
-    """Of a ragged dot's second operand. A row meets one group's matrix, so few rows reach few."""
+    """Returns the share of a ragged dot's second operand that its rows meet.
+
+    A row meets only its own group's matrix, so a few rows can reach only a few groups.
+    """
     matmul = matmul_of(op)
-    return min(1, matmul.batch * matmul.k * matmul.n / max(1, op.operands[1].shape.elements))
+    reached_elements = matmul.batch * matmul.k * matmul.n
+    return min(1, reached_elements / max(1, op.operands[1].shape.elements))
 
 
 def dot_matmul(
-    left: tuple[int, ...], right: tuple[int, ...], batch_axes: Any, contracted_axes: Any
+    left: tuple[int, ...],
+    right: tuple[int, ...],
+    batch_axes: Iterable[int],
+    contracted_axes: Iterable[int],
 ) -> Matmul:
-    """The axes are those of `left`."""
-    batch, k = (prod(left[axis] for axis in axes) for axes in (batch_axes, contracted_axes))
-    return Matmul(batch, prod(left) / max(1, batch * k), k, prod(right) / max(1, batch * k))
+    """Returns the products of a dot whose operands have these sizes. The axes are `left`'s."""
+    batch = prod(left[axis] for axis in batch_axes)
+    k = prod(left[axis] for axis in contracted_axes)
+    shared_elements = max(1, batch * k)
+    return Matmul(batch, prod(left) / shared_elements, k, prod(right) / shared_elements)
 
 
-def _ragged(op: Op, left: tuple[int, ...], right: tuple[int, ...]) -> Matmul:
-    """The groups are taken to be of equal size. Each is a product of its own, and padded apart."""
-    axes, ragged = op.proto.ragged.dot, {*op.proto.ragged.lhs_ragged}
-    whole = dot_matmul(left, right, axes.lhs_batch, axes.lhs_contracting)
+def _ragged_matmul(op: Op, left: tuple[int, ...], right: tuple[int, ...]) -> Matmul:
+    """Returns the products of a ragged dot, whose groups are taken to be of equal size.
+
+    Each group is a product of its own, and so is padded by itself.
+    """
+    axes = op.proto.ragged.dot
+    ragged_axes = set(op.proto.ragged.lhs_ragged)
+    dense = dot_matmul(left, right, axes.lhs_batch, axes.lhs_contracting)
     groups = max(1, op.operands[2].shape.dims[-1])
-    if ragged & {*axes.lhs_batch} or not whole.flops:
-        return whole
-    if ragged & {*axes.lhs_contracting}:
-        reached = min(groups, whole.k)
-        return whole._replace(batch=whole.batch * reached, k=whole.k / reached)
-    reached = min(groups, whole.m)
-    return Matmul(whole.batch * reached, whole.m / reached, whole.k, whole.n / groups)
+    if ragged_axes.intersection(axes.lhs_batch) or not dense.flops:
+        return dense
+    if ragged_axes.intersection(axes.lhs_contracting):
+        filled_groups = min(groups, dense.k)
+        return dense._replace(batch=dense.batch * filled_groups, k=dense.k / filled_groups)
+    filled_groups = min(groups, dense.m)
+    return Matmul(dense.batch * filled_groups, dense.m / filled_groups, dense.k, dense.n / groups)
 
 
-def _convolution(op: Op, image: tuple[int, ...], kernel: tuple[int, ...]) -> Matmul:
-    """A TPU's compiler writes dots as convolutions, with their further axes as windows."""
-    proto, axes, output = op.proto, op.proto.convolution, op.shape.dims
+def _convolution_matmul(op: Op, image: tuple[int, ...], kernel: tuple[int, ...]) -> Matmul:
+    """Returns the products of a convolution, as an implicit GEMM (im2col) computes it.
+
+    A TPU's compiler also writes dots as convolutions, with their further axes as windows. So each
+    spatial axis is first checked for being a dot's rows, columns or batch in disguise.
+    """
+    proto = op.proto
+    axes = proto.convolution
+    output = op.shape.dims
     groups = max(1, proto.feature_group_count) * max(1, proto.batch_group_count)
     batch: float = groups
     m: float = output[axes.output_batch]
     k: float = kernel[axes.kernel_input_feature]
     n = output[axes.output_feature] / groups
-    taps = []
+    taps: float = 1
+
     spatial = zip(proto.window.dimensions, axes.input_spatial, axes.output_spatial, strict=False)
-    for window, read, written in spatial:
-        positions = max(1, output[written])
-        pairs = _pairs_inside(window, image[read], positions)
-        if window.size == 1:
+    for window, input_axis, output_axis in spatial:
+        positions = max(1, output[output_axis])
+        pairs = _pairs_inside(window, image[input_axis], positions)
+        if window.size == 1:  # Only the image has this axis.
             m *= pairs
-        elif image[read] == 1:
+        elif image[input_axis] == 1:  # Only the filter has it.
             n *= pairs
-        elif pairs == positions == window.size:
+        elif pairs == positions == window.size:  # Each position meets a tap of its own.
             batch *= pairs
-        elif window.size > positions:  # As in the gradient of a filter.
-            batch, k = batch * positions, k * pairs / positions
-        else:
+        elif window.size > positions:  # The axis is summed over, as in the gradient of a filter.
+            batch *= positions
+            k = k * pairs / positions
+        else:  # The window really slides.
             m *= positions
-            taps.append(pairs / positions)
-    # The taps are set side by side, to fill the unit.
-    return Matmul(batch, m, k * prod(taps), n, prod(taps))
+            taps *= pairs / positions
+    # The taps are set side by side along the contracted axis, to fill the matrix unit.
+    return Matmul(batch, m, k * taps, n, taps)
 
 
-def _pairs_inside(window: Any, length: int, positions: int) -> float:
-    """How many pairs of an output position and a tap meet the input, and not padding or a hole."""
-    stride, spacing = max(1, window.stride), max(1, window.base_dilation)
-    if positions * window.size > 1 << 22:
-        return min(positions * window.size / spacing, length * min(positions, window.size))
-    taps = np.arange(window.size) * max(1, window.window_dilation) - window.padding_low
-    places = np.add.outer(np.arange(positions) * stride, taps)
-    return int(((places >= 0) & (places < length * spacing) & (places % spacing == 0)).sum())
+def _pairs_inside(window: protos.WindowDimension, length: int, positions: int) -> float:
+    """Counts the pairs of an output position and a tap that meet an element of the input.
+
+    The other pairs meet padding, or the holes that dilating the input leaves.
+    """
+    stride = max(1, window.stride)
+    input_dilation = max(1, window.base_dilation)
+    all_pairs = positions * window.size
+    if all_pairs > _MOST_ENUMERATED_PAIRS:  # The lesser of two upper limits stands in.
+        return min(all_pairs / input_dilation, length * min(positions, window.size))
+
+    tap_offsets = np.arange(window.size) * max(1, window.window_dilation) - window.padding_low
+    indices = np.add.outer(np.arange(positions) * stride, tap_offsets)  # [positions, taps]
+    is_inside = (indices >= 0) & (indices < length * input_dilation)
+    is_element = indices % input_dilation == 0
+    return int((is_inside & is_element).sum())
 
 
 def matmul_rate(op: Op, device: Device) -> float:
-    """FLOPs a second, at the peak."""
+    """Returns the device's peak FLOPs a second for this op's types, precision and algorithm."""
     left, right = (operand.shape for operand in op.operands[:2])
-    algorithm, precision = _settings(op)
+    algorithm, precision = _algorithm_and_precision(op)
     if algorithm in _PRESETS:
-        kind, passes = _PRESETS[algorithm]
-        kinds = {kind}
+        preset_type, passes = _PRESETS[algorithm]
+        matmul_types = {preset_type}
     else:
-        kinds, passes = {_kind(shape, device, precision) for shape in (left, right)}, 1
-        if len({kind[0] for kind in kinds}) > 1:  # Whole numbers meet floats as floats.
-            kinds.add("bf16")
-    if "c" in (left.dtype[0], right.dtype[0]):
-        passes *= _REAL_PRODUCTS
-    return min(_rate(kind, device) for kind in kinds) / passes
+        passes = 1
+        left_type = _matmul_type(left, device, precision)
+        right_type = _matmul_type(right, device, precision)
+        matmul_types = {left_type, right_type}
+        # The first letter is a type's family. Where families mix, as when whole numbers meet
+        # floats, the product is no faster than in bfloat16.
+        if left_type[0] != right_type[0]:
+            matmul_types.add("bf16")
+    if _is_complex(left) or _is_complex(right):
+        passes *= REAL_PRODUCTS_PER_COMPLEX
+    return min(_peak_rate(matmul_type, device) for matmul_type in matmul_types) / passes
 
 
 def float32_rate(device: Device) -> float:
     """Returns the peak FLOPs a second of matmuls that keep all of float32's precision."""
-    return _rate("f32", device)
+    return _peak_rate("f32", device)
 
 
 def has_unknown_algorithm(op: Op) -> bool:
-    return _settings(op)[0] not in (*_PRESETS, "unset")
+    """Says whether a matmul asks for a dot algorithm whose cost is not known."""
+    algorithm, _ = _algorithm_and_precision(op)
+    return algorithm != "unset" and algorithm not in _PRESETS
 
 
-def _rate(kind: str, device: Device) -> float:
+def _peak_rate(matmul_type: str, device: Device) -> float:
+    """Returns the FLOPs a second in this type, counting the passes that a wide type takes."""
     passes = dict(zip(_WIDE_TYPES, device.assumptions.wide_matmul_passes, strict=True))
-    return device.flops_in(kind) / passes.get(kind, 1)
+    return device.flops_in(matmul_type) / passes.get(matmul_type, 1)
 
 
-def _settings(op: Op) -> tuple[str, str]:
-    """Its algorithm, and its operands' highest precision. cuBLAS has them in its own settings."""
-    own = op.proto.precision
-    algorithm = dict(enumerate(ALGORITHMS)).get(own.algorithm, "")
-    precisions = [name for number, name in enumerate(PRECISIONS) if number in own.operands]
-    cublas = backend_setting(op, "gemm_backend_config", "precision_config")
-    if isinstance(cublas, dict):
-        algorithm = str(cublas.get("algorithm", "unset")).lower().removeprefix("alg_")
-        named = str(cublas.get("operand_precision")).lower()
-        precisions = [name for name in PRECISIONS if name in named]
-    return algorithm, precisions[-1] if precisions else "default"
+def _algorithm_and_precision(op: Op) -> tuple[str, str]:
+    """Returns the names of a matmul's algorithm and of its operands' highest precision."""
+    cublas_config = backend_setting(op, "gemm_backend_config", "precision_config")
+    if isinstance(cublas_config, dict):  # A call of cuBLAS has both in its backend config.
+        algorithm = str(cublas_config.get("algorithm", "unset")).lower().removeprefix("alg_")
+        stated = str(cublas_config.get("operand_precision")).lower()
+        precisions = [name for name in PRECISIONS if name in stated]
+    else:
+        config = op.proto.precision
+        algorithm = _ALGORITHM_NAMES.get(config.algorithm, "")
+        precisions = [name for number, name in enumerate(PRECISIONS) if number in config.operands]
+    highest_precision = precisions[-1] if precisions else "default"
+    return algorithm, highest_precision
 
 
-def _kind(shape: Shape, device: Device, precision: str) -> str:
-    bits = shape.bits // 2 if shape.dtype[0] == "c" else shape.bits
+def _matmul_type(shape: Shape, device: Device, precision: str) -> str:
+    """Returns the matmul type in which the device multiplies an operand of this shape."""
+    bits = shape.bits // 2 if _is_complex(shape) else shape.bits
     if bits > 32:
         return "f64"
-    if shape.dtype[0] in "sup":
-        return "s4" if bits <= 4 else "s8" if bits <= 8 else "f32"
+
+    is_whole_number = shape.dtype.startswith(("s", "u", "pred"))
+    if is_whole_number:
+        if bits <= 4:
+            return "s4"
+        return "s8" if bits <= 8 else "f32"
+
     if bits == 32:
         return device.assumptions.float32_matmul_types[PRECISIONS.index(precision)]
-    return "f4" if bits <= 4 else "f8" if bits <= 8 else "bf16"
+    if bits <= 4:
+        return "f4"
+    return "f8" if bits <= 8 else "bf16"
+
+
+def _is_complex(shape: Shape) -> bool:
+    return shape.dtype.startswith("c")

@@ -1,7 +1,9 @@
-"""The analytic model: a kernel's work, at a fitted share of each of the device's peak rates.
+"""The roofline model, which times a kernel's work at a fitted share of each of the peak rates.
 
-A kernel takes its serial work, and a soft maximum of the times of the matrix unit, the vector unit,
-memory and the network. Each kind of work has one coefficient.
+A kernel's work is split into terms. Each term is the seconds that one sort of work would take at
+the device's peak, and has one coefficient that scales it. The terms of one unit of the device add
+up. The matrix unit, the vector unit, memory and the network run side by side, so a kernel takes a
+soft maximum (a p-norm) of their times. Its serial work comes on top of that.
 """
 
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import table_for
 from tpugraphs.hardware.devices import Device
 
-# The units of a device, and the kinds of work that each does.
+# These are the units of a device, each with its terms. `Coefficients` says what each term counts.
 UNITS = {
     # Within a Pallas kernel, the matrix unit waits for the arithmetic between its matmuls.
     "matrix": ("matmul", "convolution", "custom", "between_matmuls", "half_matmul"),
@@ -24,51 +26,82 @@ UNITS = {
     "serial": ("half", "launch", "grid_step"),
 }
 TERMS = tuple(term for terms in UNITS.values() for term in terms)
-# `overlap` is the power of the soft maximum. `dispatch` is a program's own start, in microseconds.
+# Two further coefficients scale no term. `overlap` is the power of the soft maximum, and `dispatch`
+# is the time to start a whole program, in microseconds.
 NAMES = (*TERMS, "overlap", "dispatch")
 
-
-_OF_UNIT = np.array([[term in terms for terms in UNITS.values()] for term in TERMS], float)
+_OVERLAP_INDEX = NAMES.index("overlap")
+_DISPATCH_INDEX = NAMES.index("dispatch")
+_MICROSECOND = 1e-6
+_TINY_SECONDS = 1e-30  # This keeps a kernel without any work from dividing by zero.
+# This matrix, `[terms, units]`, is 1 where a term belongs to a unit. The serial unit comes last.
+_TERM_TO_UNIT = np.array([[term in terms for terms in UNITS.values()] for term in TERMS], float)
 
 
 def at_peak(device: Device, flops: Any = 0, size: Any = 0) -> tuple[Any, Any]:
-    """The seconds that bfloat16 matmuls of so many FLOPs take, and moving so many bytes."""
+    """Returns the seconds of `flops` in bfloat16 matmuls, and those of moving `size` bytes.
+
+    Both are at the device's peak rates. Either argument may be a number or an array.
+    """
     return flops / device.matrix_flops, size / device.memory_bandwidth
 
 
 class Roofline(NamedTuple):
-    logs: np.ndarray  # Of the coefficients, in the order of `NAMES`.
+    """The coefficients of one device, which turn the terms of its kernels into seconds.
+
+    Attributes:
+        logs: The natural logarithms of the coefficients, in the order of `NAMES`.
+    """
+
+    logs: np.ndarray
 
     @classmethod
     def expected(cls, platform: str) -> "Roofline":
-        """The analytic bound alone, fitted to nothing."""
-        return cls.of(vars(table_for(Coefficients, platform)))
+        """Returns the roofline before any fit, with each coefficient at its prior's centre."""
+        priors = table_for(Coefficients, platform)
+        return cls.of(vars(priors))
 
     @classmethod
     def of(cls, coefficients: Mapping[str, float]) -> "Roofline":
+        """Returns the roofline with these coefficients, which are given by name."""
         return cls(np.log([coefficients[name] for name in NAMES]))
 
     @property
     def coefficients(self) -> dict[str, float]:
+        """The coefficients by name."""
         return dict(zip(NAMES, np.exp(self.logs).tolist(), strict=True))
 
     @property
     def dispatch(self) -> float:
-        return float(np.exp(self.logs[-1])) * 1e-6
+        """The seconds that it takes to start a program."""
+        return float(np.exp(self.logs[_DISPATCH_INDEX])) * _MICROSECOND
 
     def by_term(self, terms: np.ndarray) -> np.ndarray:
+        """Returns `terms`, `[kernels, terms]`, with each one scaled by its coefficient."""
         return terms * np.exp(self.logs[: len(TERMS)])
 
     def by_unit(self, terms: np.ndarray) -> np.ndarray:
-        """`[kernels, units]`: how long each unit is busy."""
-        return self.by_term(terms) @ _OF_UNIT
+        """Returns the seconds for which each unit is busy, `[kernels, units]`."""
+        return self.by_term(terms) @ _TERM_TO_UNIT
 
     def seconds(self, terms: np.ndarray) -> np.ndarray:
-        units, power = self.by_unit(terms), max(1.0, np.exp(self.logs[-2]))
-        longest = units[:, :-1].max(axis=1, initial=1e-30)
-        shares = units[:, :-1] / longest[:, None]
-        return longest * (shares**power).sum(axis=1) ** (1 / power) + units[:, -1]
+        """Returns the seconds of each kernel, `[kernels]`, from its terms, `[kernels, terms]`."""
+        unit_seconds = self.by_unit(terms)
+        parallel_seconds = unit_seconds[:, :-1]
+        serial_seconds = unit_seconds[:, -1]
+        power = max(1.0, np.exp(self.logs[_OVERLAP_INDEX]))
 
-    def least_seconds(self, at_peak: float, *terms: str) -> float:
-        """Of work that may be of any of these kinds. A fit can show a device to beat its peak."""
-        return at_peak * min(1, *(self.coefficients[term] for term in terms))
+        # The p-norm is taken relative to the longest time, so that no power underflows.
+        longest = parallel_seconds.max(axis=1, initial=_TINY_SECONDS)
+        shares = parallel_seconds / longest[:, None]
+        soft_maximum = longest * (shares**power).sum(axis=1) ** (1 / power)
+        return soft_maximum + serial_seconds
+
+    def least_seconds(self, peak_seconds: float, *terms: str) -> float:
+        """Returns a lower limit on the time of work that may fall under any of these terms.
+
+        That is `peak_seconds`, unless a fit has shown the device to beat its stated peak.
+        """
+        coefficients = self.coefficients
+        least_coefficient = min(coefficients[term] for term in terms)
+        return peak_seconds * min(1, least_coefficient)

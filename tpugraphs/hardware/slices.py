@@ -1,10 +1,10 @@
-"""The slices that exist, by their topologies and by Google Cloud's names."""
+"""Describes slices of devices, and finds them by their topologies or Google Cloud's names."""
 
 import re
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations_with_replacement
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 
 from tpugraphs.assumptions.table import Assumptions
@@ -18,8 +18,8 @@ from tpugraphs.hardware.devices import (
     with_assumptions,
 )
 
-MOST_DEVICES = 18_432  # Those of a whole TPU7x pod, the largest slice.
-_CUBE = 4  # Chips along each side.
+MOST_DEVICES = 18_432  # The largest slice, a whole TPU7x pod, has this many.
+_CUBE_SIDE_CHIPS = 4  # Large three-dimensional slices are built from cubes of 4x4x4 chips.
 # People also write a count as in "h100 x8", "h100x8", "8xh100" or "h100-8". Such a name must not
 # pass for that of a card that is not listed.
 _COUNT_IN_NAME = re.compile(r"(\bx|[*,]) ?\d+\)?$|(\dx|-)\d{1,2}$|\b\d{1,2} ?x(\b|[a-z]+\d)")
@@ -29,12 +29,13 @@ Topology = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Slice:
-    """Chips joined in a grid.
+    """Chips that are joined in a grid, or several such grids that a network joins.
 
     Attributes:
-        topology: without one, there are as many chips as a program needs.
-        mesh: the sizes of the axes of the program's mesh, which decide where its devices are.
-        slices: how many such grids the data-centre network joins. The first axis spans them.
+        device: The device of which the slice is made.
+        topology: The chips along each axis. If it is empty, there are as many as a program needs.
+        mesh: The sizes of the axes of the program's mesh, which decide where its devices lie.
+        slices: How many grids the data-centre network joins. The mesh's first axis spans them.
     """
 
     device: Device
@@ -47,21 +48,23 @@ class Slice:
 
     @property
     def name(self) -> str:
-        """Of one slice."""
-        return ":".join(filter(None, [self.device.name, _written(self.topology)]))
+        """The name of a single slice, such as "tpu-v5e:4x4"."""
+        if not self.topology:
+            return self.device.name
+        return f"{self.device.name}:{_topology_text(self.topology)}"
 
     @property
     def size(self) -> int:
-        """In devices, over all slices."""
-        return self.slices * (
-            prod(self.topology) * self.device.devices_per_chip if self.topology else 1
-        )
+        """The number of devices in all slices. A slice without a topology counts as one device."""
+        if not self.topology:
+            return self.slices
+        return self.slices * prod(self.topology) * self.device.devices_per_chip
 
     @property
     def joined(self) -> int:
-        """Returns how many devices the links join: those of one slice, or one host's GPUs.
+        """The number of devices that the links join: those of one slice, or one host's GPUs.
 
-        Cards are spread evenly over their hosts, as a mesh needs. So 128 cards in racks of 72 are
+        Cards are divided evenly among their hosts, as a mesh needs. So 128 cards in racks of 72 are
         two racks of 64.
         """
         per_slice = self.size // self.slices
@@ -69,75 +72,83 @@ class Slice:
             return per_slice
         return max(cards for cards in range(1, self.device.per_host + 1) if per_slice % cards == 0)
 
+    @property
+    def wrapped(self) -> tuple[bool, ...]:
+        """Whether each axis has its ends joined. Three axes are all joined, or none is."""
+        period = self.device.wraps_at
+        is_multiple = tuple(period > 0 and length % period == 0 for length in self.topology)
+        if len(self.topology) == 3 and not all(is_multiple):
+            return (False, False, False)
+        return is_multiple
+
     def assuming(self, assumptions: Assumptions) -> "Slice":
         """Returns the same devices, for which passes and costs ask this table."""
         return replace(self, device=with_assumptions(self.device, assumptions))
 
     def times(self, slices: int) -> "Slice":
+        """Returns this many copies of the slice, joined by the data-centre network."""
         if type(slices) is not int or slices < 1:
             raise InputError(f"slices is {slices!r}. Give a whole number from 1 up.")
         if slices > 1 and not self.device.dcn_bandwidth:
             raise InputError(f"{self} comes in no slices. Name a TPU, as in tpu-v5e:16x16.")
-        joined = replace(self, slices=slices)
-        if self.device.per_host:  # GPUs come in hosts, however they are counted.
-            joined = replace(self, topology=tuple(slices * cards for cards in self.topology))
-        if joined.size > MOST_DEVICES:
+        if self.device.per_host:  # GPUs come in hosts, so further slices are just further cards.
+            cluster = replace(self, topology=tuple(slices * cards for cards in self.topology))
+        else:
+            cluster = replace(self, slices=slices)
+        if cluster.size > MOST_DEVICES:
             raise InputError(
-                f"{joined} have {joined.size:,} devices. The limit is {MOST_DEVICES:,}."
+                f"{cluster} have {cluster.size:,} devices. The limit is {MOST_DEVICES:,}."
             )
-        return joined
-
-    @property
-    def wrapped(self) -> tuple[bool, ...]:
-        period = self.device.wraps_at
-        whole = tuple(bool(period) and length % period == 0 for length in self.topology)
-        return (all(whole),) * 3 if len(whole) == 3 else whole
+        return cluster
 
     def holding(self, devices: int) -> "Slice":
-        """Itself if it has a topology, and else the smallest slice with so many devices."""
+        """Returns this slice if it has a topology, and else the smallest with enough devices."""
         if self.topology or devices <= 1:
             return self
-        if self.device.platform != "tpu":
+        if self.device.platform != "tpu":  # Only TPUs come in fixed topologies.
             return replace(self, topology=(devices,))
-        chips, sold = (
-            -(-devices // (self.slices * self.device.devices_per_chip)),
-            _by_chips(self.device),
-        )
-        if chips > max(sold):
-            largest = Slice(self.device, sold[max(sold)])
+
+        chips_per_slice = ceil(devices / (self.slices * self.device.devices_per_chip))
+        topologies = _default_topologies(self.device)
+        sufficient_counts = [count for count in topologies if count >= chips_per_slice]
+        if not sufficient_counts:
+            largest = Slice(self.device, topologies[max(topologies)])
             raise InputError(
                 f"needs {devices:,} devices, but the largest slice, {largest}, has "
                 f"{largest.size:,}. Give more slices with --slices (in Python, slices=)."
             )
-        return replace(self, topology=sold[min(count for count in sold if count >= chips)])
+        return replace(self, topology=topologies[min(sufficient_counts)])
 
 
 def slice_named(text: str) -> Slice:
-    """Reads "NAME", "NAME:TOPOLOGY", "NAME:COUNT", or a name of Google Cloud's.
+    """Returns the slice that "NAME", "NAME:TOPOLOGY", "NAME:COUNT" or Google Cloud's name means.
 
-    NAME may be a TOML file. A topology counts chips, and a count the devices that JAX shows.
+    NAME may be a TOML file. A topology is in chips, and a count is in devices as JAX shows them.
 
     >>> [str(slice_named(text)) for text in ("tpu-v5e:4x4", "v5p-384", "tpu7x", "TPU v4:8")]
     ['tpu-v5e:4x4', 'tpu-v5p:4x4x12', 'tpu-7x', 'tpu-v4:2x2x2']
     """
-    file_name = re.fullmatch(r"(?is)(.*\.toml)(?::([^:]*))?", text)
-    if file_name:
-        device = read_device(Path(file_name[1]).expanduser())
-        if file_name[2] is None:
+    file_match = re.fullmatch(r"(?is)(.*\.toml)(?::([^:]*))?", text)
+    if file_match:
+        path, size = file_match.groups()
+        device = read_device(Path(path).expanduser())
+        if size is None:
             return Slice(device)
-        return _sized(device, file_name[2], device.devices_per_chip, text)
+        return _slice_of_size(device, size, device.devices_per_chip, text)
 
     spelled = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x")
     name, colon, size = spelled.partition(":")
+
+    # Google Cloud puts a TPU's size after a hyphen, as in "v5p-384".
     stem, _, cloud_size = name.rpartition("-")
     cloud_tpu = listed_device(stem)
     if cloud_tpu and cloud_tpu.platform == "tpu" and cloud_size[:1].isdigit() and not colon:
-        return _sized(cloud_tpu, cloud_size, cloud_tpu.counted_per_chip, text)
+        return _slice_of_size(cloud_tpu, cloud_size, cloud_tpu.counted_per_chip, text)
 
     device = _device_named(name.strip(), text)
     if not colon:
         return Slice(device)
-    return _sized(device, size, device.devices_per_chip, text)
+    return _slice_of_size(device, size, device.devices_per_chip, text)
 
 
 def _device_named(name: str, text: str) -> Device:
@@ -155,56 +166,79 @@ def _device_named(name: str, text: str) -> Device:
     return device
 
 
-def _sized(device: Device, size: str, counted_per_chip: int, text: str) -> Slice:
-    """Returns the slice of this size, which is a topology or a count. `text` is for messages."""
-    lengths = [length.strip() for length in size.lower().split("x")]
+def _slice_of_size(device: Device, size: str, counted_per_chip: int, text: str) -> Slice:
+    """Returns the slice whose size is written as a topology or as a count.
+
+    One chip adds `counted_per_chip` to a count. `text` is the user's whole name, for messages.
+    """
+    lengths = _parsed_lengths(device, size, text)
+    if device.platform != "tpu":  # Only TPUs come in fixed topologies.
+        return Slice(device, lengths)
+    if lengths == (1,) and device.devices_per_chip > 1:  # No topology has only half of a chip.
+        return Slice(device)
+
     is_count = len(lengths) == 1
-    is_shaped = is_count or len(lengths) == device.axes
-    if not is_shaped or not all(re.fullmatch(r"[1-9]\d{0,8}", length) for length in lengths):
-        example = "x".join("224"[-device.axes :])
+    chips = lengths[0] / counted_per_chip if is_count else prod(lengths)
+    for topology in _topologies(device):
+        if prod(topology) == chips and (is_count or sorted(topology) == sorted(lengths)):
+            return Slice(device, topology)
+    raise InputError(f"{text}: is no slice of {device.name}. {_nearest_slices(device, chips)}")
+
+
+def _parsed_lengths(device: Device, size: str, text: str) -> tuple[int, ...]:
+    """Returns the numbers in a size such as "8" or "2x4": one count, or one for each axis."""
+    words = [word.strip() for word in size.lower().split("x")]
+    are_numbers = all(re.fullmatch(r"[1-9]\d{0,8}", word) for word in words)
+    if not are_numbers or len(words) not in (1, device.axes):
+        example = _topology_text((2, 2, 4)[-device.axes :])
+        noun = "length" if device.axes == 1 else "lengths"
         raise InputError(
             f"{text[:80]}: is no slice of {device.name}, whose topology has {device.axes} "
-            f"{'length' if device.axes == 1 else 'lengths'}, as in {device.name}:{example}."
+            f"{noun}, as in {device.name}:{example}."
         )
-    topology = tuple(map(int, lengths))
-    if prod(topology) > MOST_DEVICES:
+    lengths = tuple(map(int, words))
+    if prod(lengths) > MOST_DEVICES:
         raise InputError(f"{text}: has more than {MOST_DEVICES:,} devices, the limit.")
-    if device.platform != "tpu":
-        return Slice(device, topology)
-    if topology == (1,) and device.devices_per_chip > 1:  # No topology has only half of a chip.
-        return Slice(device)
-    chips = prod(topology) / counted_per_chip if is_count else prod(topology)
-    for known in _topologies(device):
-        if prod(known) == chips and (is_count or sorted(known) == sorted(topology)):
-            return Slice(device, known)
-    raise InputError(f"{text}: is no slice of {device.name}. {_nearest(device, chips)}")
+    return lengths
 
 
 @cache
 def _topologies(device: Device) -> list[Topology]:
-    """Of those with as many chips, the one that is sold by default comes first: the most even."""
-    sides = combinations_with_replacement(range(1, device.most_cubes + 1), 2)
-    cubes = [
-        (_CUBE * x, _CUBE * y, _CUBE * z)
-        for x, y in sides
-        for z in range(y, device.most_cubes // (x * y) + 1)
-    ]
+    """Returns all topologies of a TPU.
+
+    Among those with equally many chips, the most even one comes first. It is sold by default.
+    """
     listed = [tuple(map(int, text.split("x"))) for text in device.topologies]
-    return [*listed, *sorted(cubes, key=lambda lengths: (prod(lengths), lengths[::-1]))]
+    made_of_cubes = []
+    for x, y in combinations_with_replacement(range(1, device.most_cubes + 1), 2):
+        for z in range(y, device.most_cubes // (x * y) + 1):  # The sides are x <= y <= z cubes.
+            made_of_cubes.append((_CUBE_SIDE_CHIPS * x, _CUBE_SIDE_CHIPS * y, _CUBE_SIDE_CHIPS * z))
+    made_of_cubes.sort(key=lambda lengths: (prod(lengths), lengths[::-1]))
+    return [*listed, *made_of_cubes]
 
 
 @cache
-def _by_chips(device: Device) -> dict[int, Topology]:
-    return {prod(topology): topology for topology in reversed(_topologies(device))}
+def _default_topologies(device: Device) -> dict[int, Topology]:
+    """Returns the topology that is sold by default, for each number of chips."""
+    defaults: dict[int, Topology] = {}
+    for topology in _topologies(device):
+        defaults.setdefault(prod(topology), topology)
+    return defaults
 
 
-def _nearest(device: Device, chips: float) -> str:
-    sold = _by_chips(device)
-    below = [count for count in sorted(sold) if count <= chips][-1:]
-    above = [count for count in sorted(sold) if count >= chips][:1]
-    names = [f"{_written(sold[count])} ({count:,} chips)" for count in sorted({*below, *above})]
-    return f"The {'nearest' if above else 'largest'} is {' or '.join(names)}."
+def _nearest_slices(device: Device, chips: float) -> str:
+    """Returns a sentence that names the slices just below and just above this many chips."""
+    topologies = _default_topologies(device)
+    smaller = [count for count in topologies if count <= chips]
+    larger = [count for count in topologies if count >= chips]
+    counts = set()
+    if smaller:
+        counts.add(max(smaller))
+    if larger:
+        counts.add(min(larger))
+    names = [f"{_topology_text(topologies[count])} ({count:,} chips)" for count in sorted(counts)]
+    return f"The {'nearest' if larger else 'largest'} is {' or '.join(names)}."
 
 
-def _written(topology: Topology) -> str:
+def _topology_text(topology: Topology) -> str:
     return "x".join(map(str, topology))

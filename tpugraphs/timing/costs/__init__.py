@@ -1,6 +1,7 @@
-"""What each kind of op adds to its kernel's work, besides the bytes that it moves.
+"""Says what each op adds to its kernel's work, besides the bytes that the kernel moves.
 
-A cost is a function of the op and the `Work`. The modules here register theirs as they load.
+A cost is a function that takes an op and the kernel's `Work`, and adds to that work. The modules
+here register their costs when they are imported.
 """
 
 from tpugraphs.timing.costs import factorisations, fourier, indexing, ops, sorting

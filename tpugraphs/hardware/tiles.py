@@ -60,7 +60,7 @@ def stored_elements(shape: Shape, device: Device) -> float:
     assumed = device.assumptions
     if not assumed.pads_to_tiles:
         return shape.elements
-    return _tiled_elements(shape, _TPU.longest_untiled_vector)
+    return _tiled_elements(shape, assumed.longest_untiled_vector)
 
 
 def stored_bytes(shape: Shape, device: Device) -> float:

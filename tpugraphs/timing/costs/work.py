@@ -180,7 +180,7 @@ class Work:
             term = "half_matmul"
         else:
             term = "matmul"
-        padded_flops = matmul.padded_flops(self.device.matrix_size) * share
+        padded_flops = matmul.padded_flops(self.device.matrix_size, self.assumed) * share
         self.padded_flops += padded_flops
         self.terms[term] += padded_flops / matmul_rate(op, self.device)
 

@@ -1,1 +1,1 @@
-"""From kernels to seconds: their work, the time model, and its reports."""
+"""Turns a program's kernels into seconds: it counts their work, times it, and reports on it."""

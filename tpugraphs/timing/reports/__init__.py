@@ -1,1 +1,1 @@
-"""What a user is told: the estimate, its findings and plots, and the gate."""
+"""Tells a user the results: an estimate, its findings and plots, and any regression in CI."""

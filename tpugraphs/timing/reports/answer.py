@@ -1,4 +1,4 @@
-"""How long a program takes, whether it fits, and where the time and the memory go."""
+"""Says how long a program takes, whether it fits, and where the time and the memory go."""
 
 import math
 from collections.abc import Iterator
@@ -32,27 +32,67 @@ if TYPE_CHECKING:
 
 # A measured time that is further from its estimate than this factor is taken for a mistake. The
 # factor is squared for a device without a data sheet, whose rates are placeholders.
-_LARGEST_ERROR = 10
+_LARGEST_ERROR_FACTOR = 10
+_DEVICES_WITHOUT_DATA_SHEET = ("cpu", "gpu")
+_PROPERTIES_IN_JSON = (
+    "fits",
+    "tight",
+    "excess_bytes",
+    "work",
+    "work_per_second",
+    "utilisation",
+    "days",
+    "cost",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """What `estimate` returns. Times are of one call, and bytes are of one device.
+    """The predicted time and memory of a program, as `estimate` returns them.
+
+    Times are those of one call of the program, and bytes are those of one device. Printing an
+    estimate sums it up in a few sentences.
+
+    A compiler turns a program into kernels, each of which runs one op, or several fused ops. The
+    estimate adds up the times of these kernels, less what overlaps.
 
     Attributes:
-        name: the program's.
-        device, slices: as in "tpu-v5e:4x4", and how many of those.
-        route: "compiled" if the kernels are the compiler's own, and "predicted" if they are ours.
-        checked: the model has learned from measurements of this device.
-        seconds: the likeliest time.
-        interval: holds the true time in 80% of cases, if nothing is `unknown`.
-        peak_bytes, memory_bytes: the most memory in use at once, and how much JAX offers a program.
-        split: the seconds by what bounds the kernels, and the call's "overhead".
-        network_seconds: how long all transfers take, of which `split["network"]` stays exposed.
-        kernels: those that add most come first.
-        unknown: the "name", "source" and "cause" of each thing whose cost nothing tells. With any,
-            `seconds` is a lower bound.
-        scenario: the target, its options and mesh, the prices and all else that it rests on.
+        name: the program's name.
+        device: the device or slice that the estimate is for, as in "tpu-v5e:4x4".
+        route: "compiled" if the kernels come from XLA's compiler, or "predicted" if tpugraphs has
+            predicted which kernels the compiler would make.
+        checked: whether the time model has learned from measurements of this device.
+        seconds: the likeliest time of a call.
+        interval: a range of seconds that holds the true time in 80% of cases, provided that
+            nothing is `unknown`.
+        peak_bytes: the most memory that is in use at once.
+        memory_bytes: the memory that JAX offers a program on this device.
+        split: the seconds that go to kernels whose limiting resource is the "matrix" unit, the
+            "vector" unit, "memory" or the "network", and to the call's "overhead". They add up to
+            `seconds`.
+        kernels: the program's kernels, as a list of `KernelEstimate`. Those that add most to the
+            time come first.
+        unknown: the parts of the program whose cost is not known. Each is a dictionary with a
+            "name", a "source" and a "cause". If there are any, `seconds` is only a lower bound.
+        slices: how many slices such as `device` the program runs on.
+        network_seconds: how long all transfers between devices take. Some run beside other
+            kernels, so only `split["network"]` of this time is added to the call.
+        scenario: the `Scenario` that the estimate rests on: the program's options, its mesh, the
+            prices and so on.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import tpugraphs as tg
+        >>> matrix = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+        >>> estimate = tg.estimate(jnp.matmul, matrix, matrix, device="tpu-v5e")
+        >>> estimate.fits, estimate.peak_bytes // 2**20
+        (True, 96)
+        >>> low, high = estimate.interval
+        >>> low < estimate.seconds < high
+        True
+        >>> max(estimate.split, key=estimate.split.get)
+        'matrix'
     """
 
     name: str
@@ -74,93 +114,150 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
+        """Whether the peak of memory is within what JAX offers a program on this device."""
         return not self.excess_bytes
 
     @property
     def tight(self) -> bool:
-        """Whether it fits with under a tenth of the memory to spare, and so may not in fact."""
+        """Whether the program fits with less than a tenth of the memory to spare.
+
+        A predicted peak is often several percent off, so such a program may not fit in fact.
+        """
         return is_tight(self.peak_bytes, self.memory_bytes)
 
     @property
     def excess_bytes(self) -> int:
-        """By how much it does not fit."""
+        """The bytes by which the peak exceeds the device's memory, or 0 if the program fits."""
         return max(0, self.peak_bytes - self.memory_bytes)
 
     @property
     def memory_advice(self) -> str:
-        """The setting of JAX's with which it would fit, if it does not and there is one."""
+        """Advice on how to let JAX take enough of a GPU's memory for the program to fit.
+
+        The text is empty if the program fits already, or if no setting would make it fit.
+        """
         return more_memory_advice(self.peak_bytes, self._plan.cluster.device)
 
     @property
     def work(self) -> float | None:
-        """Of one call, if it is known."""
+        """The work that one call does, such as its tokens, or None if that is not known.
+
+        A `Transformer` states its work. For any other program, give `work` to `estimate`.
+        """
         return self._units.work
 
     @property
     def days(self) -> float | None:
-        """For the `tokens` that were given."""
+        """How many days the whole job takes, or None if `estimate` was given no `tokens`."""
         return self._units.budget.days(self.seconds, self.work)
 
     @property
     def cost(self) -> float | None:
-        """The dollars for those `tokens`, or else for one call, at the `prices` that were given."""
+        """The dollars that the whole job costs, or None if `estimate` was given no `prices`.
+
+        Without `tokens`, which says how large the job is, this is the cost of one call.
+        """
         return self._units.budget.cost(self._plan.cluster, self.seconds, self.work)
 
     @property
     def work_per_second(self) -> float | None:
-        """Of all devices together. For a `Transformer`, its tokens."""
-        return self.work and self.work / self.seconds
+        """The throughput of all devices together, or None if the `work` is not known.
+
+        For a `Transformer`, it is in tokens a second.
+        """
+        if self.work is None:
+            return None
+        return self.work / self.seconds
 
     @property
     def utilisation(self) -> float:
-        """Model FLOPs a second, over the slice's peak in bfloat16.
+        """The model FLOPs utilisation (MFU), as a share of the slice's peak rate in bfloat16.
 
-        They are those of its matmuls, without padding and recomputation.
+        Model FLOPs are those of the program's matmuls, without padding and recomputation.
         """
-        evidence, cluster = self._evidence, self._plan.cluster
-        if not (flops := self._units.model_flops):
-            flops = (self._plan.devices or cluster.size) * sum(
-                runs * evidence.work(kernel).flops
-                for kernel, runs in evidence.runs.items()
-                if kernel.origin.gradient_pass != "recomputation"
-            )
-        return flops / (self.seconds * cluster.size * cluster.device.matrix_flops)
+        cluster = self._plan.cluster
+        return self._model_flops() / (self.seconds * cluster.size * cluster.device.matrix_flops)
 
     @cached_property
     def buffers(self) -> list[BufferEstimate]:
-        """The arrays that are alive at the peak, largest first."""
+        """The arrays that are alive at the peak, each as a `BufferEstimate`, largest first."""
         return buffer_rows(self._plan, self._evidence.flow)
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """At most three changes, each of which would save 5% of the time or 10% of the peak."""
+        """Up to three changes to the program that would pay, each as a `Finding`, best first.
+
+        A change is listed if it would save at least 5% of the time, or at least 10% of the peak of
+        memory and 1 MiB.
+        """
         return findings_of(self._evidence)
 
     def by(self, *keys: str) -> pd.DataFrame:
-        """The `seconds` and their `share` by "phase", "module" or "line", or several of these.
+        """Breaks the time down by the phase of a training step, by module or by line of source.
 
-        The phases are forward, recomputation, backward and optimiser. The call's overhead is spread
-        over the rows, so they add up to the whole.
+        The phases are "forward", "recomputation", "backward" and "optimiser". A module is the path
+        of the classes and named scopes that a kernel comes from, as in "Block/gate". The call's
+        overhead is shared out over the rows, so that they add up to `seconds`.
+
+        Args:
+            *keys: one or more of "phase", "module" and "line".
+
+        Returns:
+            A table with the keys as its index, and the columns `seconds` and `share`. The row that
+            takes longest comes first.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import tpugraphs as tg
+            >>> estimate = tg.estimate(jnp.tanh, jnp.ones(1024), device="tpu-v5e")
+            >>> estimate.by("phase").share.to_dict()
+            {'forward': 1.0}
         """
         return breakdown(self._evidence.seconds_by_blame, keys)
 
     def as_json(self) -> dict[str, Any]:
-        """What `tpugraphs estimate --json` prints."""
-        names = [each.name for each in fields(self) if not each.name.startswith("_")]
-        names += ["fits", "tight", "excess_bytes"]
-        names += ["work", "work_per_second", "utilisation", "days", "cost"]
-        found: dict[str, Any] = {"format_version": ESTIMATE.version}
-        found |= {name: getattr(self, name) for name in names}
+        """Converts the estimate to plain values.
+
+        Returns:
+            The dictionary that `tpugraphs estimate --json` prints. The attributes of the
+            `scenario` stand beside those of the estimate.
+        """
+        result: dict[str, Any] = {"format_version": ESTIMATE.version}
+        for field in fields(self):
+            if not field.name.startswith("_") and field.name != "scenario":
+                result[field.name] = getattr(self, field.name)
+        result["interval"] = list(self.interval)
+        for name in _PROPERTIES_IN_JSON:
+            result[name] = getattr(self, name)
         for name in ("kernels", "buffers", "findings"):
-            found[name] = [dict(vars(row)) for row in getattr(self, name)]
-        by = {key: self.by(key).seconds.to_dict() for key in Blame._fields}
-        lines = line_checksums(row["source"] for row in found["kernels"] + found["buffers"])
-        del found["scenario"]
-        found |= self.scenario.as_json()
-        return found | {"interval": [*self.interval], "by": by, "line_checksums": lines}
+            result[name] = [dict(vars(row)) for row in getattr(self, name)]
+        result |= self.scenario.as_json()
+        result["by"] = {key: self.by(key).seconds.to_dict() for key in Blame._fields}
+        rows_with_sources = result["kernels"] + result["buffers"]
+        result["line_checksums"] = line_checksums(row["source"] for row in rows_with_sources)
+        return result
 
     def measured(self, seconds: float) -> Profile:
-        """This program with the time that a call really took, for `TimeModel.update`."""
+        """Pairs this program with the time that a call really took.
+
+        Args:
+            seconds: the time of one whole call, after it has compiled. Wait for the call's result
+                with `block_until_ready`.
+
+        Returns:
+            A `Profile` from which `TimeModel.update` can correct later estimates.
+
+        Raises:
+            InputError: if the program has `unknown` parts, or if the time is too far from the
+                estimate to be true.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import tpugraphs as tg
+            >>> estimate = tg.estimate(jnp.tanh, jnp.ones(1024), device="tpu-v5e")
+            >>> profile = estimate.measured(1.2 * estimate.seconds)
+            >>> model = tg.TimeModel.pretrained().update([profile])  # doctest: +SKIP
+        """
         if not 0 < seconds < math.inf:
             raise InputError(f"the measured time is {seconds}. Give seconds above 0.")
         if self.unknown:
@@ -173,45 +270,69 @@ class Estimate:
         )
 
     def plot(self) -> "Figure":
-        """A roofline, a breakdown of the time, and memory over time."""
-        from tpugraphs.timing.reports.plots import plot_estimate
+        """Draws the kernels under the device's roofline, their times, and the memory in use.
+
+        Returns:
+            A Matplotlib figure with those three panels.
+        """
+        from tpugraphs.timing.reports.plots import plot_estimate  # Matplotlib is slow to import.
 
         return plot_estimate(self.name, self.kernels, self._evidence)
 
     def save_trace(self, path: StrPath, *, overwrite: bool = False) -> None:
-        """Writes the predicted timeline, which https://ui.perfetto.dev opens.
+        """Writes the predicted timeline as a trace, which https://ui.perfetto.dev opens.
 
-        A file there that is no such timeline stays, unless `overwrite`.
+        Args:
+            path: the JSON file to write. It is compressed if its name ends in ".gz".
+            overwrite: whether to replace a file that tpugraphs did not write. An earlier trace
+                is always replaced.
         """
         title = f"{self.device} (predicted)"
-        write_trace(
-            Path(path).expanduser(), title, self._evidence.prediction.timeline, overwrite=overwrite
-        )
+        timeline = self._evidence.prediction.timeline
+        write_trace(Path(path).expanduser(), title, timeline, overwrite=overwrite)
 
     def __repr__(self) -> str:
-        low, high = map(duration, self.interval)
-        time = f"{duration(self.seconds)} (80%: {low} to {high})"
-        if self.unknown:
-            time = f"at least {duration(self.seconds)}"
         lines = [
-            f"{self.name} on {self._plan.cluster} takes {time}.",
-            self._verdict_on_memory(),
+            self._time_sentence(),
+            self._memory_sentence(),
             self.memory_advice,
-            *self._in_users_units(),
+            *self._throughput_and_cost_sentences(),
             str(self.scenario),
-            described_network(self._plan.cluster) if self._crosses_hosts() else "",
         ]
-        return "\n".join(filter(None, lines))
+        if any(work.crosses_hosts for work in self._evidence.workload.works):
+            lines.append(described_network(self._plan.cluster))
+        return "\n".join(line for line in lines if line)
 
     @property
     def _plan(self) -> Plan:
         return self._evidence.plan
 
-    def _verdict_on_memory(self) -> str:
+    def _model_flops(self) -> float:
+        """Returns the FLOPs of one call on all devices, without padding and recomputation."""
+        if self._units.model_flops:
+            return self._units.model_flops
+        flops_per_device = sum(
+            runs * self._evidence.work(kernel).flops
+            for kernel, runs in self._evidence.runs.items()
+            if kernel.origin.gradient_pass != "recomputation"
+        )
+        devices = self._plan.devices or self._plan.cluster.size
+        return devices * flops_per_device
+
+    def _time_sentence(self) -> str:
+        if self.unknown:
+            time = f"at least {duration(self.seconds)}"
+        else:
+            low, high = self.interval
+            time = f"{duration(self.seconds)} (80%: {duration(low)} to {duration(high)})"
+        return f"{self.name} on {self._plan.cluster} takes {time}."
+
+    def _memory_sentence(self) -> str:
         peak = f"Its peak of {size(self.peak_bytes)}"
-        room = f"the {size(self.memory_bytes)} of a device"
         if self._plan.cluster.device.platform == "gpu":
             room = f"the {size(self.memory_bytes)} that JAX takes of a card"
+        else:
+            room = f"the {size(self.memory_bytes)} of a device"
         if not self.fits:
             return f"{peak} is {size(self.excess_bytes)} more than {room}."
         if self.tight:
@@ -219,40 +340,49 @@ class Estimate:
             return f"{peak} leaves only {spare} of {room}. That is tight, and it may not fit."
         return f"{peak} fits in {room}."
 
-    def _crosses_hosts(self) -> bool:
-        return any(work.crosses_hosts for work in self._evidence.workload.works)
+    def _throughput_and_cost_sentences(self) -> Iterator[str]:
+        at_most = "at most " if self.unknown else ""
+        at_least = "at least " if self.unknown else ""
+        if self.work_per_second:
+            unit = "tokens" if self._units.model_flops else "units of work"
+            yield (
+                f"That is {at_most}{amount(self.work_per_second)} {unit} a second, at a "
+                f"utilisation of {self.utilisation:.0%}."
+            )
+        if self.days:
+            job = f"The job takes {at_least}{amount(self.days)} days"
+            if self.cost:
+                job += f", and costs {at_least}{dollars(self.cost)}"
+            yield f"{job}."
+        elif self.cost:
+            yield f"A call costs {at_least}{dollars(self.cost)}."
 
     def _require_plausible(self, seconds: float) -> None:
-        """A time in the wrong unit, or of a call that was not awaited, would spoil the model."""
+        """Refuses a measured time that cannot be true.
+
+        A time in the wrong unit, or of a call that was not awaited, would spoil the time model.
+        """
         device = self._plan.cluster.device
-        ratio = seconds / self.seconds
-        has_data_sheet = device.name not in ("cpu", "gpu")
-        at_peak = sum(
+        has_data_sheet = device.name not in _DEVICES_WITHOUT_DATA_SHEET
+        seconds_at_peak = sum(
             runs * self._evidence.work(kernel).matrix_seconds
             for kernel, runs in self._evidence.runs.items()
         )
-        if has_data_sheet and seconds < at_peak:
-            cause = f"would mean {at_peak / seconds:,.0%} of the peak rate of {device.name}"
-        elif max(ratio, 1 / ratio) > (_LARGEST_ERROR if has_data_sheet else _LARGEST_ERROR**2):
-            times = f"{amount(max(ratio, 1 / ratio))} times as {'slow' if ratio > 1 else 'fast'}"
-            cause = f"is {times} as the estimate of {duration(self.seconds)}"
+        ratio = seconds / self.seconds
+        error_factor = max(ratio, 1 / ratio)
+        largest_factor = _LARGEST_ERROR_FACTOR if has_data_sheet else _LARGEST_ERROR_FACTOR**2
+
+        if has_data_sheet and seconds < seconds_at_peak:
+            cause = f"would mean {seconds_at_peak / seconds:,.0%} of the peak rate of {device.name}"
+        elif error_factor > largest_factor:
+            direction = "slow" if ratio > 1 else "fast"
+            cause = (
+                f"is {amount(error_factor)} times as {direction} as the estimate of "
+                f"{duration(self.seconds)}"
+            )
         else:
             return
         raise InputError(
             f"the measured time of {duration(seconds)} {cause}. Give the seconds of one whole "
             "call, after it has compiled, and wait for its result with block_until_ready."
         )
-
-    def _in_users_units(self) -> Iterator[str]:
-        most, least = ("at most ", "at least ") if self.unknown else ("", "")
-        if rate := self.work_per_second:
-            unit = "tokens" if self._units.model_flops else "units of work"
-            yield (
-                f"That is {most}{amount(rate)} {unit} a second, at a utilisation of "
-                f"{self.utilisation:.0%}."
-            )
-        cost = f"costs {least}{dollars(self.cost)}" if self.cost else ""
-        if self.days:
-            yield f"The job takes {least}{amount(self.days)} days{cost and f', and {cost}'}."
-        elif cost:
-            yield f"A call {cost}."

@@ -1,4 +1,4 @@
-"""Pictures of predicted times."""
+"""Draws an estimate, and predicted against measured times."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -18,109 +18,165 @@ from tpugraphs.timing.reports.evaluation import Compared
 from tpugraphs.timing.reports.kernel_rows import BOUNDS, KernelEstimate, grouped
 from tpugraphs.xla.kernels import Kernel
 
-_COLOURS = dict(zip(BOUNDS, ("#0072b2", "#009e73", "#e69f00", "#cc79a7"), strict=True))
-_MOST_BARS, _MOST_POINTS = 12, 20_000
+# These are from the palette of Okabe and Ito, which colour-blind readers can tell apart.
+_COLOUR_OF_BOUND = dict(zip(BOUNDS, ("#0072b2", "#009e73", "#e69f00", "#cc79a7"), strict=True))
+_MOST_BARS = 12  # Further kernels share one bar.
+_MOST_MEMORY_POINTS = 20_000  # A loop that would need more is drawn as one level.
+_CROWD_OF_POINTS = 1000  # So many points are drawn smaller, or they would hide each other.
+_FARTHEST_LIMIT_IN_PEAKS = 4  # A line for a larger memory would flatten the curve below it.
+_BYTES_PER_GIB = 2**30
+_FLOPS_PER_TFLOP = 1e12
 
 
 def plot_estimate(name: str, kernels: Sequence[KernelEstimate], evidence: Evidence) -> Figure:
-    cluster, seconds = evidence.plan.cluster, evidence.prediction.total
+    """Returns a figure with a roofline, a breakdown of the time, and the memory over time."""
+    cluster = evidence.plan.cluster
+    call_seconds = evidence.prediction.total
     figure = new_figure(12, 7)
-    axes = figure.subplot_mosaic("rb;mm", height_ratios=[2, 1])
-    _roofline(axes["r"], kernels, seconds, cluster.device)
-    _breakdown(axes["b"], grouped(kernels), seconds)
-    _memory(axes["m"], evidence)
-    title = f"{label(f'{name} on {cluster}')}: {duration(seconds)}, predicted"
-    figure.suptitle(title, parse_math=False)
-    _legend(figure)
+    panels = figure.subplot_mosaic(
+        [["roofline", "breakdown"], ["memory", "memory"]], height_ratios=[2, 1]
+    )
+    _draw_roofline(panels["roofline"], kernels, call_seconds, cluster.device)
+    _draw_breakdown(panels["breakdown"], grouped(kernels), call_seconds)
+    _draw_memory(panels["memory"], evidence)
+    subject = label(f"{name} on {cluster}")
+    figure.suptitle(f"{subject}: {duration(call_seconds)}, predicted", parse_math=False)
+    _add_legend_of_bounds(figure)
     return figure
 
 
 def plot_errors(programs: Sequence[Compared]) -> Figure:
-    """Each kernel's measured time against its predicted time."""
+    """Returns a scatter plot of each kernel's measured time against its predicted time."""
+    rows = [row for program in programs for row in program["kernels"] if row["measured_seconds"]]
+    predicted = [row["seconds"] for row in rows]
+    measured = [row["measured_seconds"] for row in rows]
+    colours = [_COLOUR_OF_BOUND[row["bound"]] for row in rows]
+    area = 14 if len(rows) < _CROWD_OF_POINTS else 4
+    diagonal = [min(predicted + measured, default=1e-6), max(predicted + measured, default=1)]
+
     figure = new_figure(5.6, 5.6)
     axes = figure.subplots()
-    rows = [row for program in programs for row in program["kernels"] if row["measured_seconds"]]
-    predicted, measured = ([row[key] for row in rows] for key in ("seconds", "measured_seconds"))
-    colours = [_COLOURS[row["bound"]] for row in rows]
-    axes.scatter(predicted, measured, 14 if len(rows) < 1000 else 4, colours, alpha=0.6, lw=0)
-    ends = [min(predicted + measured, default=1e-6), max(predicted + measured, default=1)]
-    axes.plot(ends, ends, color="0.4", linewidth=1)
+    axes.scatter(predicted, measured, s=area, c=colours, alpha=0.6, lw=0)
+    axes.plot(diagonal, diagonal, color="0.4", linewidth=1)
     axes.set(xscale="log", yscale="log", xlabel="predicted seconds", ylabel="measured seconds")
     axes.set_title("Kernels above the line ran slower than predicted", size=10)
-    _legend(figure)
+    _add_legend_of_bounds(figure)
     return figure
 
 
-def _roofline(
-    axes: Axes, kernels: Sequence[KernelEstimate], seconds: float, device: Device
+def _draw_roofline(
+    axes: Axes, kernels: Sequence[KernelEstimate], call_seconds: float, device: Device
 ) -> None:
+    """Draws each matmul's rate against its arithmetic intensity, under the device's peak."""
     shown = [kernel for kernel in kernels if kernel.flops and kernel.bytes]
     intensities = [kernel.flops / kernel.bytes for kernel in shown]
+
+    # The roof rises with the memory's bandwidth up to the ridge point, and is flat beyond it.
     ridge = device.matrix_flops / device.memory_bandwidth
-    least, most = min([ridge / 30, *intensities]), max([ridge * 5, *intensities])
-    corners = np.array([least / 2, ridge, most * 2])
-    roof = corners / np.maximum(*at_peak(device, corners, 1))
-    axes.plot(corners, roof / 1e12, color="0.4")
-    rates = [kernel.flops / kernel.seconds / 1e12 for kernel in shown]
-    areas = [12 + 900 * kernel.total_seconds / seconds for kernel in shown]
-    axes.scatter(intensities, rates, areas, [_COLOURS[k.bound] for k in shown], alpha=0.6, lw=0)
+    lowest = min([ridge / 30, *intensities])
+    highest = max([ridge * 5, *intensities])
+    corners = np.array([lowest / 2, ridge, highest * 2])
+    matrix_seconds, memory_seconds = at_peak(device, corners, 1)  # Both are for one byte.
+    roof = corners / np.maximum(matrix_seconds, memory_seconds)
+    axes.plot(corners, roof / _FLOPS_PER_TFLOP, color="0.4")
+
+    rates = [kernel.flops / kernel.seconds / _FLOPS_PER_TFLOP for kernel in shown]
+    areas = [12 + 900 * kernel.total_seconds / call_seconds for kernel in shown]
+    colours = [_COLOUR_OF_BOUND[kernel.bound] for kernel in shown]
+    axes.scatter(intensities, rates, s=areas, c=colours, alpha=0.6, lw=0)
     axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte", ylabel="TFLOP/s")
     axes.set_title("Kernels with matmuls, under the peak. Area is time", size=10)
 
 
-def _breakdown(axes: Axes, rows: Sequence[tuple[str, KernelEstimate]], seconds: float) -> None:
-    top, others = (
-        [kernel for _, kernel in part] for part in (rows[:_MOST_BARS], rows[_MOST_BARS:])
-    )
-    names = [label(f"{title} {PurePath(k.source or '').name}") for title, k in rows[:_MOST_BARS]]
-    shares = [100 * kernel.total_seconds / seconds for kernel in top]
-    axes.barh(range(len(top)), shares, color=[_COLOURS[kernel.bound] for kernel in top])
+def _draw_breakdown(
+    axes: Axes, rows: Sequence[tuple[str, KernelEstimate]], call_seconds: float
+) -> None:
+    """Draws a bar for each of the costliest rows, and one stacked bar for the rest."""
+    names = []
+    percents = []
+    colours = []
+    for title, kernel in rows[:_MOST_BARS]:
+        file_and_line = PurePath(kernel.source or "").name
+        names.append(label(f"{title} {file_and_line}"))
+        percents.append(100 * kernel.total_seconds / call_seconds)
+        colours.append(_COLOUR_OF_BOUND[kernel.bound])
+    axes.barh(range(len(names)), percents, color=colours)
+
+    others = [kernel for _, kernel in rows[_MOST_BARS:]]
     if others:
+        _draw_stacked_bar(axes, len(names), others, call_seconds)
         names.append(f"{len(others):,} others")
-        left = 0.0
-        for bound, colour in _COLOURS.items():
-            share = 100 * sum(k.total_seconds for k in others if k.bound == bound) / seconds
-            if share:  # An empty bar would pin the axis to its end.
-                axes.barh(len(top), share, left=left, color=colour)
-            left += share
     axes.set_yticks(range(len(names)), names, size=8, parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel("% of the time")
     axes.set_title("Where the time goes", size=10)
 
 
-def _memory(axes: Axes, evidence: Evidence) -> None:
-    plan, line = evidence.plan, evidence.prediction.timeline
-    points = sorted(_levels(line, plan.usage.levels, 0, _MOST_POINTS)) or [(0, plan.peak_bytes)]
-    times, levels = np.array([*points, (line.seconds, points[-1][1])]).T
-    peak, limit = plan.peak_bytes / 2**30, plan.cluster.device.memory_bytes / 2**30
-    axes.fill_between(times * 1e3, levels / 2**30, step="post", color="0.6", lw=0)
-    marks = {"the peak": peak} | ({"a device's memory": limit} if limit < 4 * peak else {})
-    for (name, level), side in zip(marks.items(), ("left", "right"), strict=False):
-        axes.axhline(level, color="0.2", ls="--", lw=1)
-        place = {"left": 0.005, "right": 0.995}[side], level
-        axes.annotate(
-            name, place, xycoords=axes.get_yaxis_transform(), ha=side, va="bottom", size=8
-        )
-    axes.set(xlabel="ms", ylabel="GiB", ylim=(0, 1.15 * max(marks.values()) or None), xmargin=0)
+def _draw_stacked_bar(
+    axes: Axes, position: int, kernels: Sequence[KernelEstimate], call_seconds: float
+) -> None:
+    """Draws one bar for all these kernels, with a part for each limiting resource."""
+    left = 0.0
+    for bound, colour in _COLOUR_OF_BOUND.items():
+        seconds = sum(kernel.total_seconds for kernel in kernels if kernel.bound == bound)
+        percent = 100 * seconds / call_seconds
+        if percent:  # An empty bar would pin the axis to its end.
+            axes.barh(position, percent, left=left, color=colour)
+        left += percent
+
+
+def _draw_memory(axes: Axes, evidence: Evidence) -> None:
+    """Draws the bytes in use over one call, with lines at the peak and at the device's limit."""
+    plan = evidence.plan
+    timeline = evidence.prediction.timeline
+    points = sorted(_memory_points(timeline, plan.usage.levels, 0, _MOST_MEMORY_POINTS))
+    if not points:
+        points = [(0, plan.peak_bytes)]
+    _, last_level = points[-1]
+    points.append((timeline.seconds, last_level))
+    seconds, levels = np.array(points).T
+    axes.fill_between(seconds * 1e3, levels / _BYTES_PER_GIB, step="post", color="0.6", lw=0)
+
+    peak_gib = plan.peak_bytes / _BYTES_PER_GIB
+    limit_gib = plan.cluster.device.memory_bytes / _BYTES_PER_GIB
+    _mark_level(axes, "the peak", peak_gib, side="left")
+    highest_gib = peak_gib
+    if limit_gib < _FARTHEST_LIMIT_IN_PEAKS * peak_gib:
+        _mark_level(axes, "a device's memory", limit_gib, side="right")
+        highest_gib = max(peak_gib, limit_gib)
+    top = 1.15 * highest_gib if highest_gib else None
+    axes.set(xlabel="ms", ylabel="GiB", ylim=(0, top), xmargin=0)
     axes.set_title("Arrays alive on a device", size=10)
 
 
-def _levels(
-    line: Timeline, levels: Mapping[Kernel, float], start: float, most: float
+def _mark_level(axes: Axes, name: str, level: float, *, side: str) -> None:
+    """Draws a dashed horizontal line, with its name at the "left" or the "right" end."""
+    axes.axhline(level, color="0.2", ls="--", lw=1)
+    share_of_width = 0.005 if side == "left" else 0.995
+    place = (share_of_width, level)
+    axes.annotate(name, place, xycoords=axes.get_yaxis_transform(), ha=side, va="bottom", size=8)
+
+
+def _memory_points(
+    timeline: Timeline, levels: Mapping[Kernel, float], start: float, most_points: float
 ) -> Iterator[tuple[float, float]]:
-    """Times and bytes. A loop with too many rounds to draw stays at its highest."""
-    for kernel, offset, seconds, inner, repeats in line.spans:
-        if not inner:
-            yield from [] if kernel.is_async else [(start + offset, levels[kernel])]
-        elif repeats * len(inner.spans) > most:
-            own = (levels[each] for each, _, _ in inner.totals())
-            yield start + offset, max(own, default=levels[kernel])
+    """Yields the time at which each kernel starts, and the bytes in use while it runs.
+
+    A loop that has too many rounds to draw stays at its highest level throughout.
+    """
+    for kernel, offset, seconds, body, repeats in timeline.spans:
+        if not body:
+            if not kernel.is_async:
+                yield start + offset, levels[kernel]
+        elif repeats * len(body.spans) > most_points:
+            body_levels = (levels[inner_kernel] for inner_kernel, _, _ in body.totals())
+            yield start + offset, max(body_levels, default=levels[kernel])
         else:
-            for number in range(round(repeats)):
-                begins = start + offset + seconds * number / repeats
-                yield from _levels(inner, levels, begins, most / repeats)
+            for round_number in range(round(repeats)):
+                round_start = start + offset + seconds * round_number / repeats
+                yield from _memory_points(body, levels, round_start, most_points / repeats)
 
 
-def _legend(figure: Figure) -> None:
-    add_legend(figure, [Patch(color=c, label=bound) for bound, c in _COLOURS.items()], len(BOUNDS))
+def _add_legend_of_bounds(figure: Figure) -> None:
+    patches = [Patch(color=colour, label=bound) for bound, colour in _COLOUR_OF_BOUND.items()]
+    add_legend(figure, patches, len(BOUNDS))

@@ -1,4 +1,4 @@
-"""What an estimate is of, and what it has taken for granted."""
+"""Records what an estimate is of, and what it has taken for granted."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,9 +8,9 @@ from typing import Any
 
 from tpugraphs.base.text import dollars
 
-_TYPE_OPTIONS = ("weights", "matmuls", "cache")
-_SIZE_OPTIONS = ("job", "batch", "length")
-_JOBS = {
+_DTYPE_OPTIONS = ("weights", "matmuls", "cache")  # A language model's options list these first.
+_JOB_OPTIONS = ("job", "batch", "length")  # These are told in words, by the phrases below.
+_JOB_PHRASES = {
     "train": "a training step of {batch} of {length:,} tokens",
     "prefill": "the prefill of {batch} of {length:,} tokens",
     "decode": "one more token for {batch}, each with a cache of {length:,}",
@@ -19,21 +19,34 @@ _JOBS = {
 
 @dataclass(frozen=True)
 class Scenario:
-    """What an estimate is of, and what it has taken for granted.
+    """What an estimate is of, and what it has taken for granted, as `Estimate.scenario` holds it.
+
+    Printing a scenario states its main assumptions in a sentence or two.
 
     Attributes:
-        target: the program, as the command line named it. In Python, the function's name.
-        options: the keywords that the target was given. A language model's include its defaults.
-        mesh: the size of each axis that has more than one device.
-        sizes: the arguments of a `Transformer`, if it is one.
-        padded_length: a language model's length, if it had to be padded.
-        stated_costs, stated_loops: the `costs` and `loops` that were given.
-        tokens: the work of the whole job.
-        prices: the dollars of a chip-hour, by device.
-        memory_fraction: the share of a GPU's memory that JAX takes.
-        network_bandwidth: each chip's bytes a second to other hosts or slices, if there are others.
+        target: the program, as the command line named it. In Python, it is the function's name.
+        options: the keyword arguments that the target was built with. For a language model, they
+            include the defaults.
+        mesh: the size of each axis of the device mesh that has more than one device.
+        sizes: the arguments of the `Transformer`, or None if the program is not one.
+        padded_length: the length to which a language model's sequences were padded, or None if
+            they needed no padding.
+        stated_costs: the `costs` that `estimate` was given.
+        stated_loops: the `loops` that `estimate` was given.
+        tokens: the work of the whole job, if it was given.
+        prices: the dollars that one chip costs for an hour, by the device's name.
+        memory_fraction: the share of a GPU's memory that JAX takes. It is None on other devices.
+        network_bandwidth: the bytes a second that each chip can send to other hosts or slices, or
+            None if there are no others.
         time_model: a checksum of what the time model knows of this device.
-        release: the version of tpugraphs.
+        release: the version of tpugraphs that made the estimate.
+
+    Examples:
+        >>> import tpugraphs as tg
+        >>> # `estimate(...).scenario` is a scenario such as this one.
+        >>> scenario = tg.Scenario("train_step", options={"batch": 64}, mesh={"data": 4})
+        >>> print(scenario)
+        It assumes the mesh data=4, and batch=64.
     """
 
     target: str
@@ -51,42 +64,52 @@ class Scenario:
     release: str = field(default_factory=lambda: version("tpugraphs"))
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the attributes. A value that JSON has no form for becomes its text."""
-        return json.loads(json.dumps(vars(self), default=_plain), parse_constant=str)
+        """Converts the scenario to plain values.
+
+        Returns:
+            The attributes by name. A value that JSON has no form for becomes its text.
+        """
+        text = json.dumps(vars(self), default=_as_json_value)
+        return json.loads(text, parse_constant=str)  # NaN and infinity are not valid JSON.
 
     def __str__(self) -> str:
         return " ".join(self._sentences())
 
     def _sentences(self) -> Iterator[str]:
-        mesh = f"the mesh {listed(self.mesh)}" if self.mesh else "one device"
+        devices = f"the mesh {as_assignments(self.mesh)}" if self.mesh else "one device"
         if self.sizes:
-            yield from _of_language_model(self.options, mesh)
+            yield _language_model_sentence(self.options, devices)
         elif self.mesh and self.options:
-            yield f"It assumes {mesh}, and {listed(self.options)}."
-        elif self.mesh or self.options:
-            yield f"It assumes {mesh if self.mesh else listed(self.options)}."
+            yield f"It assumes {devices}, and {as_assignments(self.options)}."
+        elif self.mesh:
+            yield f"It assumes {devices}."
+        elif self.options:
+            yield f"It assumes {as_assignments(self.options)}."
         if self.padded_length:
             yield f"The length is padded to {self.padded_length:,}, for attention to divide it."
         for device, price in self.prices.items():
             yield f"One chip of {device} costs {dollars(price)} an hour."
 
 
-def listed(values: Mapping[str, Any]) -> str:
-    """Returns them as they are typed.
+def as_assignments(values: Mapping[str, object]) -> str:
+    """Returns named values as a user would type them.
 
-    >>> listed({"data": 4, "model": 2})
+    >>> as_assignments({"data": 4, "model": 2})
     'data=4, model=2'
     """
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def _of_language_model(options: Mapping[str, Any], mesh: str) -> Iterator[str]:
-    batch = f"{options['batch']:,} {'sequence' if options['batch'] == 1 else 'sequences'}"
-    job = _JOBS[options["job"]].format(batch=batch, length=options["length"])
-    types = {name: options[name] for name in _TYPE_OPTIONS if name in options}
-    others = {name: x for name, x in options.items() if name not in (*_SIZE_OPTIONS, *types)}
-    yield f"It assumes {job}, on {mesh}, with {listed(types | others)}."
+def _language_model_sentence(options: Mapping[str, Any], devices: str) -> str:
+    noun = "sequence" if options["batch"] == 1 else "sequences"
+    batch = f"{options['batch']:,} {noun}"
+    job = _JOB_PHRASES[options["job"]].format(batch=batch, length=options["length"])
+    dtypes = {name: options[name] for name in _DTYPE_OPTIONS if name in options}
+    settings = {name: value for name, value in options.items() if name not in _JOB_OPTIONS}
+    return f"It assumes {job}, on {devices}, with {as_assignments(dtypes | settings)}."
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else str(value)
+def _as_json_value(value: Any) -> object:
+    """Returns the number in a scalar array, and the text of anything else."""
+    is_scalar_array = getattr(value, "shape", None) == ()
+    return value.item() if is_scalar_array else str(value)

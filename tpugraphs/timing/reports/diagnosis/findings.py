@@ -1,6 +1,4 @@
-"""The few changes that would save most."""
-
-from itertools import chain
+"""Runs every search for a mistake, and keeps the few changes that would save most."""
 
 from tpugraphs.timing.reports.diagnosis import (
     attention,
@@ -22,19 +20,22 @@ _SEARCHES = (
     scatters.find,
     sharding.find,
 )
-_MOST = 3
-_LEAST_OF_TIME, _LEAST_OF_PEAK, _LEAST_BYTES = 0.05, 0.1, 1 << 20
+_MOST_FINDINGS = 3  # A longer list would bury the change that matters.
+_LEAST_SHARE_OF_TIME = 0.05  # A smaller saving is within the estimate's own error.
+_LEAST_SHARE_OF_PEAK = 0.1  # A predicted peak is itself often several percent off.
+_LEAST_SAVED_BYTES = 2**20  # In a tiny program, even a large share of the peak is of no account.
 
 
 def findings_of(evidence: Evidence) -> list[Finding]:
-    """The one that saves most comes first."""
+    """Returns the findings that are worth reporting. The one that saves most comes first."""
+    least_seconds = _LEAST_SHARE_OF_TIME * evidence.prediction.total
+    least_bytes = max(_LEAST_SHARE_OF_PEAK * evidence.plan.peak_bytes, _LEAST_SAVED_BYTES)
 
     def worth(finding: Finding) -> float:
-        """From 1 up, it is worth telling."""
-        return max(
-            finding.seconds / (_LEAST_OF_TIME * evidence.prediction.total),
-            finding.bytes / max(_LEAST_OF_PEAK * evidence.plan.peak_bytes, _LEAST_BYTES),
-        )
+        """Returns the finding's saving, as a multiple of the least that is worth reporting."""
+        return max(finding.seconds / least_seconds, finding.bytes / least_bytes)
 
-    found = chain.from_iterable(search(evidence) for search in _SEARCHES)
-    return sorted((each for each in found if worth(each) >= 1), key=worth, reverse=True)[:_MOST]
+    findings = [finding for search in _SEARCHES for finding in search(evidence)]
+    worthwhile = [finding for finding in findings if worth(finding) >= 1]
+    worthwhile.sort(key=worth, reverse=True)
+    return worthwhile[:_MOST_FINDINGS]

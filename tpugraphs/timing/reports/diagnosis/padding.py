@@ -1,7 +1,8 @@
-"""Sizes that leave a part of the matrix unit, or of memory's tiles, empty."""
+"""Finds sizes that leave a part of the matrix unit, or of memory's tiles, empty."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.matrix_unit import Matmul
@@ -10,62 +11,93 @@ from tpugraphs.hardware.tiles import LANES, SUBLANES, minor_axes, rounded, store
 from tpugraphs.timing.costs.work import Work
 from tpugraphs.timing.reports.diagnosis.evidence import Evidence, Finding
 
-_LEAST_PADDING = 1.2
-_IMAGE_CHANNELS = 4
-_SMALL_BATCHES = {8, 16, 32, 64}  # Whoever has so few rows has no more to give.
+_LEAST_PADDING_FACTOR = 1.2  # Less padding is not worth changing a model's sizes for.
+_MOST_IMAGE_CHANNELS = 4  # So small a size is taken for an image's channels, which nobody chooses.
+_SMALL_BATCHES = {8, 16, 32, 64}  # A user whose batch has so few rows has no more to give.
+
+
+class _Padding(NamedTuple):
+    """The factor by which padding multiplies some work, and the size that is most to blame."""
+
+    factor: float
+    size: int | None
+
+
+_NO_PADDING = _Padding(1, None)
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    """One for each size, at the line where it costs most."""
-    gains: dict[int, Counter[str | None]] = defaultdict(Counter)
-    leading = {op.shape.dims[0] for op in evidence.plan.usage.arguments if op.shape.dims}
-    batches = leading & _SMALL_BATCHES
+    """Yields one finding for each padded size, at the line where it costs most."""
+    leading_sizes = {op.shape.dims[0] for op in evidence.plan.usage.arguments if op.shape.dims}
+    batch_sizes = leading_sizes & _SMALL_BATCHES
+    savings_by_size: dict[int, Counter[str | None]] = defaultdict(Counter)
     for kernel in evidence.runs:
         work = evidence.work(kernel)
-        in_unit, of_matmul = _unit_padding(work)
-        in_tiles, of_array = _tile_padding(work)
-        if (size := of_matmul or of_array) and size not in batches:
-            factors = dict.fromkeys(UNITS["matrix"], 1 / in_unit)
-            factors |= dict.fromkeys((*UNITS["memory"], *UNITS["vector"]), 1 / in_tiles)
-            factors["index"] = 1  # A row costs the same, however wide it is.
-            gains[size].update({kernel.source: evidence.seconds_saved(kernel, factors)})
-    unit = max(evidence.plan.cluster.device.matrix_size, SUBLANES)
-    for size, lines in gains.items():
+        in_matrix_unit = _matrix_unit_padding(work)
+        in_tiles = _tile_padding(work)
+        size = in_matrix_unit.size or in_tiles.size
+        if not size or size in batch_sizes:
+            continue
+        factors = dict.fromkeys(UNITS["matrix"], 1 / in_matrix_unit.factor)
+        factors |= dict.fromkeys((*UNITS["memory"], *UNITS["vector"]), 1 / in_tiles.factor)
+        factors["index"] = 1  # A row costs the same to look up, however wide it is.
+        savings_by_size[size].update({kernel.source: evidence.seconds_saved(kernel, factors)})
+
+    multiple = max(evidence.plan.cluster.device.matrix_size, SUBLANES)
+    for size, seconds_by_line in savings_by_size.items():
+        costliest_line, _ = seconds_by_line.most_common(1)[0]
         advice = (
-            f"A size of {size:,} is padded. Do the same work in multiples of {unit}, as with "
+            f"A size of {size:,} is padded. Do the same work in multiples of {multiple}, as with "
             "fewer and wider heads."
         )
-        yield Finding("padding", lines.most_common(1)[0][0], advice, lines.total())
+        yield Finding("padding", costliest_line, advice, seconds_by_line.total())
 
 
-def _unit_padding(work: Work) -> tuple[float, int | None]:
-    """By what factor the awkward sizes of its matmul add to its time, and the worst of them."""
-    product, unit = work.product, work.device.matrix_size
+def _matrix_unit_padding(work: Work) -> _Padding:
+    """Returns how much the awkward sizes of a kernel's matmul add to its time."""
+    product = work.product
     if not isinstance(product, Matmul) or not work.padded_flops:
-        return 1, None
+        return _NO_PADDING
+    matrix_size = work.device.matrix_size
     sizes = {"m": product.m, "k": product.k / product.taps, "n": product.n}
-    awkward = [name for name, size in sizes.items() if _is_awkward(size, work.device)]
-
-    def padding(*names: str) -> float:
-        filled = product._replace(**{name: getattr(product, name) * unit for name in names})
-        return product.padded_flops(unit) * unit ** len(names) / filled.padded_flops(unit)
-
-    if padding(*awkward) < _LEAST_PADDING:
-        return 1, None
-    return padding(*awkward), round(sizes[max(awkward, key=padding)])
+    awkward_axes = [axis for axis, size in sizes.items() if _is_awkward(size, work.device)]
+    factor = _padding_factor(product, awkward_axes, matrix_size)
+    if factor < _LEAST_PADDING_FACTOR:
+        return _NO_PADDING
+    worst_axis = max(awkward_axes, key=lambda axis: _padding_factor(product, [axis], matrix_size))
+    return _Padding(factor, round(sizes[worst_axis]))
 
 
-def _tile_padding(work: Work) -> tuple[float, int | None]:
-    if work.padded_bytes <= _LEAST_PADDING * work.bytes:
-        return 1, None
+def _padding_factor(product: Matmul, axes: list[str], matrix_size: int) -> float:
+    """Returns the factor by which the padding of these axes alone multiplies a matmul's FLOPs.
+
+    An axis needs no padding once it is stretched by the size of the matrix unit. So the stretched
+    matmul is compared with as many copies of the original as would do the same work.
+    """
+    stretched = product._replace(**{axis: getattr(product, axis) * matrix_size for axis in axes})
+    copies = matrix_size ** len(axes)
+    return product.padded_flops(matrix_size) * copies / stretched.padded_flops(matrix_size)
+
+
+def _tile_padding(work: Work) -> _Padding:
+    """Returns how much an awkward minor axis of a kernel's arrays adds to its bytes."""
+    if work.padded_bytes <= _LEAST_PADDING_FACTOR * work.bytes:
+        return _NO_PADDING
     shapes = [shape for op in (*work.kernel.reads, *work.kernel.outputs) for shape in op.shapes]
-    worst = max(shapes, key=lambda shape: stored_bytes(shape, work.device) - shape.bytes)
-    size = worst.dims[minor_axes(worst)[0]] if worst.dims else 1
-    if not _is_awkward(size, work.device) or rounded(size, LANES) < _LEAST_PADDING * size:
-        return 1, None
-    return work.padded_bytes / work.bytes, size
+    most_padded = max(shapes, key=lambda shape: stored_bytes(shape, work.device) - shape.bytes)
+    minor_size = 1
+    if most_padded.dims:
+        minor_size = most_padded.dims[minor_axes(most_padded)[0]]
+    nearly_fills_tiles = rounded(minor_size, LANES) < _LEAST_PADDING_FACTOR * minor_size
+    if not _is_awkward(minor_size, work.device) or nearly_fills_tiles:
+        return _NO_PADDING
+    return _Padding(work.padded_bytes / work.bytes, minor_size)
 
 
 def _is_awkward(size: float, device: Device) -> bool:
-    """Nobody can choose an image's channels, and a head of 128 is usual on any unit."""
-    return size > _IMAGE_CHANNELS and round(size) % min(LANES, device.matrix_size) != 0
+    """Says whether a size is padded, and a user could have chosen better.
+
+    A multiple of 128 is never awkward, since heads of that size are usual even on a wider unit.
+    """
+    multiple = min(LANES, device.matrix_size)
+    return size > _MOST_IMAGE_CHANNELS and round(size) % multiple != 0

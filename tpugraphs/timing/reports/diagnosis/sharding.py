@@ -1,4 +1,9 @@
-"""Work and arrays that every device repeats, and transfers that the next one undoes."""
+"""Finds work and arrays that every device repeats, and transfers that the next op undoes.
+
+After partitioning, all devices run the same program. An op gives them different results only if it
+depends on a sharded argument or on the device's number. Every other op is replicated: each device
+computes the same values.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,169 +18,234 @@ from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import COLLECTIVES, Kernel
 from tpugraphs.xla.program import Op
 
-_LIGHT = {*opcodes.ELEMENTWISE, "reshape", "transpose", "copy"}
-_MUCH_OF_A_DEVICE = 0.5  # Whole copies of a small model are plain data parallelism.
+# These ops could as well work on one device's part of an array as on all of it.
+_LIGHT_OPCODES = {*opcodes.ELEMENTWISE, "reshape", "transpose", "copy"}
+# Replicated arguments that take less of a device's memory are plain data parallelism.
+_MOST_REPLICATED_SHARE_OF_MEMORY = 0.5
+_MOST_ARGUMENTS_NAMED = 2
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    flow, plan = evidence.flow, evidence.plan
-    if (devices := plan.devices or 1) == 1 or len(plan.is_split) != len(plan.usage.arguments):
+    """Yields findings on replicated work, on replicated arguments and on needless resharding."""
+    plan = evidence.plan
+    devices = plan.devices or 1
+    knows_shardings = len(plan.is_split) == len(plan.usage.arguments)
+    if devices == 1 or not knows_shardings:
         return
-    split = [op for op in plan.usage.arguments if plan.is_split[op.proto.parameter_number]]
-
-    def may_differ(op: Op) -> bool:
-        is_shared = op.opcode in ("all-gather", "all-reduce")
-        return not (is_shared and group_size(op, plan.cluster) >= devices)
-
-    ids = [op for op in flow.users if op.opcode in ("partition-id", "replica-id")]
-    differing = {*flow.downstream([*ids, *split], may_differ)}
-    offsets = {*flow.downstream(ids, lambda op: op.shape.elements <= 1)}
-    yield from _repeated_work(evidence, differing, devices)
-    yield from _whole_arguments(evidence, offsets, devices)
+    flow = evidence.flow
+    device_ids = [op for op in flow.users if op.opcode in ("partition-id", "replica-id")]
+    varying = _varying_ops(device_ids, evidence, devices)
+    # A device finds its own part of an array by scalars that it computes from its number.
+    offsets = set(flow.downstream(device_ids, lambda op: op.shape.elements <= 1))
+    yield from _replicated_work(evidence, varying, devices)
+    yield from _replicated_arguments(evidence, offsets, devices)
     yield from _undone_transfers(evidence, offsets)
 
 
-def _repeated_work(evidence: Evidence, differing: set[Op], devices: int) -> Iterator[Finding]:
+def _varying_ops(device_ids: list[Op], evidence: Evidence, devices: int) -> set[Op]:
+    """Returns the ops whose results may differ from one device to the next."""
+    plan = evidence.plan
+    sharded = [op for op in plan.usage.arguments if plan.is_split[op.proto.parameter_number]]
+
+    def may_vary(op: Op) -> bool:
+        if op.opcode in ("all-gather", "all-reduce"):
+            return group_size(op, plan.cluster) < devices
+        return True
+
+    return set(evidence.flow.downstream([*device_ids, *sharded], may_vary))
+
+
+def _replicated_work(evidence: Evidence, varying: set[Op], devices: int) -> Iterator[Finding]:
+    """Yields a finding if all devices compute the same matmuls, whose batch could be split."""
     flow = evidence.flow
-    if not (matmuls := [op for op in evidence.matmuls if op not in differing]):
+    matmuls = [op for op in evidence.matmuls if op not in varying]
+    if not matmuls:
         return
-
-    def is_repeated(op: Op) -> bool:
-        is_state = op.opcode == "parameter" or evidence.phase(op) == "optimiser"
-        return op not in differing and not is_state and op.opcode not in COLLECTIVES
-
-    repeated = flow.connected(matmuls, is_repeated)
-    inputs = dict.fromkeys(x for op in repeated for x in flow.inputs[op])
-    needed_whole = _needed_whole(differing, evidence)
-    gathers = [op for op in inputs if op.opcode == "all-gather" and op not in needed_whole]
-    worst = max(matmuls, key=lambda op: evidence.seconds[flow.kernels[op]])
-    batches = [
-        x for x in inputs if x.opcode == "parameter" and x.shape.dims[:1] == worst.shape.dims[:1]
-    ]
-    rows = max(worst.shape.dims[:-1], default=1)
+    slowest = max(matmuls, key=lambda op: evidence.seconds[flow.kernels[op]])
+    rows = max(slowest.shape.dims[:-1], default=1)
     if rows < devices:
         return
 
-    # A kernel that has only taken in a repeated op, and does other work, takes as long as before.
-    heroes = {*repeated} - needed_whole | {*matmuls}
+    def is_replicated_work(op: Op) -> bool:
+        return op not in varying and not evidence.is_state(op) and op.opcode not in COLLECTIVES
+
+    replicated = flow.connected(matmuls, is_replicated_work)
+    inputs = list(dict.fromkeys(source for op in replicated for source in flow.inputs[op]))
+    needed_whole = _needed_whole(varying, evidence)
+    gathers = [op for op in inputs if op.opcode == "all-gather" and op not in needed_whole]
+    batch = _batch_argument(inputs, slowest)
+
+    # A kernel that has only fused a replicated op into other work would take as long as before.
+    heroes = (set(replicated) - needed_whole) | set(matmuls)
     kernels = [kernel for kernel in evidence.runs if kernel.hero in heroes]
-    saved = sum(_saved_by_splitting(kernel, batches, evidence, devices) for kernel in kernels)
-    saved += evidence.seconds_of(evidence.kernels_with(sorted(gathers, key=lambda x: x.bytes)[-1:]))
-    saved -= _seconds_to_gather(needed_whole.intersection(matmuls), evidence)
-    split = [op for op in (*repeated, *gathers, *batches[:1]) if op not in needed_whole]
+    saved_seconds = sum(_saved_by_splitting(kernel, batch, evidence, devices) for kernel in kernels)
+    # The largest gather is taken to be that of the batch, which would become needless.
+    largest_gather = sorted(gathers, key=lambda op: op.bytes)[-1:]
+    saved_seconds += evidence.seconds_of(evidence.kernels_with(largest_gather))
+    saved_seconds -= _seconds_to_gather(needed_whole.intersection(matmuls), evidence)
+
+    arrays = [*replicated, *gathers]
+    if batch:
+        arrays.append(batch)
+    scales = {op: 1 / devices for op in arrays if op not in needed_whole}
+    advice = (
+        f"All {devices:,} devices compute the same {slowest.shape}, since both its operands are "
+        "replicated. Split its batch over the mesh."
+    )
     yield Finding(
-        "replication",
-        worst.origin.source,
-        f"All {devices:,} devices compute the same {worst.shape}, since both its operands are "
-        "replicated. Split its batch over the mesh.",
-        saved,
-        evidence.bytes_saved(dict.fromkeys(split, 1 / devices)),
+        "replication", slowest.origin.source, advice, saved_seconds, evidence.bytes_saved(scales)
     )
 
 
+def _batch_argument(inputs: list[Op], matmul: Op) -> Op | None:
+    """Returns the first argument among the inputs whose leading axis is that of the matmul."""
+    for op in inputs:
+        if op.opcode == "parameter" and op.shape.dims[:1] == matmul.shape.dims[:1]:
+            return op
+    return None
+
+
 def _saved_by_splitting(
-    kernel: Kernel, batches: list[Op], evidence: Evidence, devices: int
+    kernel: Kernel, batch: Op | None, evidence: Evidence, devices: int
 ) -> float:
-    """Every device must still read all of the weights."""
+    """Returns the seconds that a kernel would save if each device took a part of its batch.
+
+    Every device would still have to read all of the weights.
+    """
     work = evidence.work(kernel)
 
     def is_weight(operand: Op) -> bool:
-        sources = evidence.flow.behind(operand)
-        return all(op.opcode == "parameter" and op not in batches[:1] for op in sources)
+        producers = evidence.flow.behind(operand)
+        return all(op.opcode == "parameter" and op is not batch for op in producers)
 
-    weights = sum(op.bytes * work.needed[op] for op in kernel.reads if is_weight(op))
-    weights_share = min(1, weights / max(1, work.bytes))
+    weight_bytes = sum(op.bytes * work.needed[op] for op in kernel.reads if is_weight(op))
+    weight_share = min(1, weight_bytes / max(1, work.bytes))
     factors = dict.fromkeys((*UNITS["matrix"], *UNITS["vector"]), 1 / devices)
-    factors |= dict.fromkeys(UNITS["memory"], weights_share + (1 - weights_share) / devices)
+    factors |= dict.fromkeys(UNITS["memory"], weight_share + (1 - weight_share) / devices)
     return evidence.seconds_saved(kernel, factors)
 
 
-def _needed_whole(differing: set[Op], evidence: Evidence) -> set[Op]:
-    """Returns what work that is split by features reads all of, back to the matmuls before it."""
+def _needed_whole(varying: set[Op], evidence: Evidence) -> set[Op]:
+    """Returns the replicated ops that each device needs in full.
+
+    Work that is sharded by features reads all of its replicated input. The ops that compute such an
+    input are needed in full too, back to the matmuls and the collectives before them.
+    """
     flow = evidence.flow
-    readers = (op for op in differing if op.opcode != "dynamic-slice")
-    read = [source for op in readers for source in flow.inputs[op] if source not in differing]
+    whole_readers = [op for op in varying if op.opcode != "dynamic-slice"]
+    inputs = [source for op in whole_readers for source in flow.inputs[op]]
+    replicated_inputs = [op for op in inputs if op not in varying]
 
-    def sources(op: Op) -> list[Op]:
-        is_end = op in evidence.matmuls or op.opcode in COLLECTIVES
-        return [] if is_end else flow.inputs[op]
+    def inputs_to_follow(op: Op) -> list[Op]:
+        if op in evidence.matmuls or op.opcode in COLLECTIVES:
+            return []
+        return flow.inputs[op]
 
-    return {*depth_first(read, sources)}
+    return set(depth_first(replicated_inputs, inputs_to_follow))
 
 
 def _seconds_to_gather(ops: set[Op], evidence: Evidence) -> float:
     """Returns the least time to gather the largest of these results again, once they are split."""
     kernels = evidence.flow.kernels
-    sizes = (op.bytes * evidence.runs.get(kernels[op], 0) for op in ops if op in kernels)
-    return max(sizes, default=0) / best_bandwidth(evidence.plan.cluster)
+    bytes_per_call = (op.bytes * evidence.runs.get(kernels[op], 0) for op in ops if op in kernels)
+    return max(bytes_per_call, default=0) / best_bandwidth(evidence.plan.cluster)
 
 
-def _whole_arguments(evidence: Evidence, offsets: set[Op], devices: int) -> Iterator[Finding]:
-    """Those of which a device uses only its own part, or all if memory is short."""
-    flow, plan = evidence.flow, evidence.plan
-    whole = [op for op in plan.usage.arguments if not plan.is_split[op.proto.parameter_number]]
-    whole = [
-        op for op in whole if flow.users[op] and op.shape.elements >= devices and not op.shape.space
-    ]
-    room = plan.cluster.device.memory_bytes
-    if plan.peak_bytes > room or sum(op.bytes for op in whole) > _MUCH_OF_A_DEVICE * room:
-        sizes = {op.shape.dims for op in whole}  # Their gradients and updates are split too.
-        updates = [*whole, *(op for op in flow.kernels if op.shape.dims in sizes)]
+def _replicated_arguments(evidence: Evidence, offsets: set[Op], devices: int) -> Iterator[Finding]:
+    """Yields a finding if each device holds all of some arguments that should be sharded.
+
+    If memory is short, every replicated argument counts. Otherwise only those count of which a
+    device uses nothing but its own part.
+    """
+    flow = evidence.flow
+    plan = evidence.plan
+
+    def could_be_sharded(op: Op) -> bool:
+        if plan.is_split[op.proto.parameter_number] or not flow.users[op]:
+            return False
+        is_in_main_memory = not op.shape.space
+        return op.shape.elements >= devices and is_in_main_memory
+
+    arguments = [op for op in plan.usage.arguments if could_be_sharded(op)]
+    memory_bytes = plan.cluster.device.memory_bytes
+    replicated_bytes = sum(op.bytes for op in arguments)
+    fills_memory = replicated_bytes > _MOST_REPLICATED_SHARE_OF_MEMORY * memory_bytes
+    if plan.peak_bytes > memory_bytes or fills_memory:
+        # Their gradients and updates, which have the same sizes, would be sharded too.
+        argument_dims = {op.shape.dims for op in arguments}
+        shrinking = arguments + [op for op in flow.kernels if op.shape.dims in argument_dims]
     else:
-        whole = updates = [op for op in whole if _only_parts_are_used(op, evidence, offsets)]
-    if whole := sorted(whole, key=lambda op: -op.bytes):
-        users = (op.origin.source for op in flow.downstream(whole[:1])[::-1] if op.origin.source)
-        yield Finding(
-            "replication",
-            next(users, None),
-            f"Each of {devices:,} devices holds all of {first_few([*map(argument_name, whole)], 2)}"
-            ". Split each over the mesh.",
-            bytes=evidence.bytes_saved(dict.fromkeys(updates, 1 / devices)),
-        )
+        arguments = [op for op in arguments if _only_parts_are_used(op, evidence, offsets)]
+        shrinking = arguments
+    if not arguments:
+        return
+
+    largest_first = sorted(arguments, key=lambda op: -op.bytes)
+    nearest_users_first = reversed(flow.downstream([largest_first[0]]))
+    lines = (op.origin.source for op in nearest_users_first if op.origin.source)
+    names = first_few([argument_name(op) for op in largest_first], _MOST_ARGUMENTS_NAMED)
+    advice = f"Each of {devices:,} devices holds all of {names}. Split each over the mesh."
+    saved_bytes = evidence.bytes_saved(dict.fromkeys(shrinking, 1 / devices))
+    yield Finding("replication", next(lines, None), advice, bytes=saved_bytes)
 
 
 def _only_parts_are_used(op: Op, evidence: Evidence, offsets: set[Op]) -> bool:
-    _, ends = _light_work_after(op, evidence)
-    return bool(ends) and all(_takes_own_part(end, evidence, offsets) for end in ends)
+    """Says whether each device, after some light ops, keeps only its own part of an op's result."""
+    _, consumers = _light_ops_after(op, evidence)
+    if not consumers:
+        return False
+    return all(_slices_devices_part(consumer, evidence, offsets) for consumer in consumers)
 
 
-def _takes_own_part(op: Op, evidence: Evidence, offsets: set[Op]) -> bool:
+def _slices_devices_part(op: Op, evidence: Evidence, offsets: set[Op]) -> bool:
     return op.opcode == "dynamic-slice" and not offsets.isdisjoint(evidence.flow.inputs[op])
 
 
-def _light_work_after(start: Op, evidence: Evidence) -> tuple[list[Op], list[Op]]:
-    """The elementwise ops that follow it, and their users. Empty if it is returned."""
+def _light_ops_after(start: Op, evidence: Evidence) -> tuple[list[Op], list[Op]]:
+    """Returns an op with the light ops that follow it, and the other ops that consume these.
+
+    Both lists are empty if the program returns one of the first, since that is needed as it is.
+    """
     flow = evidence.flow
-    light = dict.fromkeys(flow.downstream([start], lambda op: op.opcode in _LIGHT))
-    if any(op in light for result in flow.results for op in result):
+    light_ops = flow.downstream([start], lambda op: op.opcode in _LIGHT_OPCODES)
+    light_set = set(light_ops)
+    if any(op in light_set for producers in flow.results for op in producers):
         return [], []
-    ends = dict.fromkeys(user for op in light for user in flow.users[op] if user not in light)
-    return [*light], [*ends]
+    users = dict.fromkeys(user for op in light_ops for user in flow.users[op])
+    consumers = [user for user in users if user not in light_set]
+    return light_ops, consumers
 
 
 def _undone_transfers(evidence: Evidence, offsets: set[Op]) -> Iterator[Finding]:
-    transfers: dict[str | None, list[Op]] = defaultdict(list)
+    """Yields a finding for each line that reshards an array only for light ops.
+
+    An all-gather is undone by slices of each device's part, and an all-to-all by another.
+    """
+    transfers_by_line: dict[str | None, list[Op]] = defaultdict(list)
     scales: dict[Op, float] = {}
     for op in evidence.flow.kernels:
         if op.opcode == "all-gather" and _only_parts_are_used(op, evidence, offsets):
-            share = 1 / group_size(op, evidence.plan.cluster)
-            scales |= dict.fromkeys(_light_work_after(op, evidence)[0], share)
-            transfers[op.origin.source].append(op)
+            light_ops, _ = _light_ops_after(op, evidence)
+            scales |= dict.fromkeys(light_ops, 1 / group_size(op, evidence.plan.cluster))
+            transfers_by_line[op.origin.source].append(op)
         elif op.opcode == "all-to-all":
-            ends = _light_work_after(op, evidence)[1]
-            if ends and all(_returns(op, end, evidence) for end in ends):
-                transfers[op.origin.source] += [op, *ends]
-    for source, ops in transfers.items():
-        yield Finding(
-            "resharding",
-            source,
-            f"An {ops[0].opcode} reshards {ops[0].shape} for elementwise work alone, and then it "
-            "is split as before. Drop the sharding constraint.",
-            evidence.seconds_of(evidence.kernels_with(ops)),
-            evidence.bytes_saved(scales),
+            _, consumers = _light_ops_after(op, evidence)
+            if consumers and all(_undoes(consumer, op, evidence) for consumer in consumers):
+                transfers_by_line[op.origin.source] += [op, *consumers]
+
+    for source, transfers in transfers_by_line.items():
+        first = transfers[0]
+        advice = (
+            f"An {first.opcode} reshards {first.shape} for elementwise work alone, and then it is "
+            "split as before. Drop the sharding constraint."
         )
+        saved_seconds = evidence.seconds_of(evidence.kernels_with(transfers))
+        yield Finding("resharding", source, advice, saved_seconds, evidence.bytes_saved(scales))
 
 
-def _returns(there: Op, back: Op, evidence: Evidence) -> bool:
-    sizes = [group_size(op, evidence.plan.cluster) for op in (there, back)]
-    return back.opcode == there.opcode and sizes[0] == sizes[1]
+def _undoes(later: Op, transfer: Op, evidence: Evidence) -> bool:
+    """Says whether a later op is the same collective, over as many devices."""
+    if later.opcode != transfer.opcode:
+        return False
+    cluster = evidence.plan.cluster
+    return group_size(later, cluster) == group_size(transfer, cluster)

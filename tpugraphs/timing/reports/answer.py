@@ -284,8 +284,8 @@ class Estimate:
 
         Args:
             path: the JSON file to write. It is compressed if its name ends in ".gz".
-            overwrite: whether to replace a file that tpugraphs did not write. An earlier trace
-                is always replaced.
+            overwrite: whether to replace whatever file is there. Otherwise a file is replaced only
+                if tpugraphs recognises it as a trace or a plot of its own.
         """
         title = f"{self.device} (predicted)"
         timeline = self._evidence.prediction.timeline

@@ -14,8 +14,8 @@ from tpugraphs.xla.program import Op
 _NARROWED_SHARE = 0.5  # An array in bfloat16 takes half the bytes that it does in float32.
 _TERMS_THAT_MOVE_BYTES = (*UNITS["memory"], "ring", "exchange", "neighbour")
 _ADVICE = (
-    "Values become float32 here and reach a matmul so, while the rest is bfloat16. Cast them, "
-    "or the weight or constant that widens them."
+    "Values become float32 here and reach a matmul in that type, while the rest is bfloat16. Cast "
+    "them, or the weight or constant that widens them."
 )
 
 

@@ -22,6 +22,7 @@ from benchmarks.published.kernel_fit import read_kernel_fit
 from benchmarks.published.programs import v6e_programs
 from benchmarks.published.steps import steps_on
 from benchmarks.step_folds import Folds, other_sources, with_assumptions
+from tpugraphs.assumptions.cards import USUAL_CARD
 from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import Entry, entries_of
 from tpugraphs.assumptions.fits import fit_assumptions
@@ -45,6 +46,8 @@ def print_assumptions(platform: str) -> None:
     """Prints every entry that bears on this platform."""
     shipped = storage.read(PRETRAINED).get(platform) or DeviceModel.untrained(platform)
     tables = [shipped.assumptions, fit_assumptions(platform), LANGUAGE_MODEL]
+    if platform == "gpu":
+        tables.append(USUAL_CARD)
     for table in tables:
         for name, entry in entries_of(table).items():
             _print_entry(name, entry, getattr(table, name), platform)

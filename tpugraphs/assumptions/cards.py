@@ -83,5 +83,20 @@ class CardAssumptions:
         source="This is a DGX A100's, with 200 Gbit/s for each card.",
     )
 
+    # What XLA's GPU compiler is told of any absent card.
+    cores_by_capability: tuple[tuple[str, int, int, int], ...] = fact(
+        (
+            ("0.0", 100, 1536, 64),
+            ("8.0", 164, 2048, 64),
+            ("8.1", 100, 1536, 128),
+            ("9.0", 228, 2048, 128),
+            ("11.0", 100, 1536, 128),
+        ),
+        "",
+        "From each of these compute capabilities on, a streaming multiprocessor has this many KiB "
+        "of shared memory, threads, and float32 units.",
+        source="NVIDIA's CUDA programming guide. Cards before 8.0 and after 10.x are approximated.",
+    )
+
 
 USUAL_CARD = table_for(CardAssumptions, "gpu")

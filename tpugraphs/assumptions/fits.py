@@ -149,6 +149,22 @@ class FitAssumptions:
         "",
         "AdamW's weight decay. A run longer than `most_training_steps` decays by no more in all.",
     )
+    gradient_clip_norm: float = guess(
+        1, "", "A network's gradients are scaled down if their global norm is larger than this."
+    )
+    gpu_head_width: int = guess(
+        192,
+        "units",
+        "The dense layers of a GPU's network are this wide. They do its work, since most GPU "
+        "kernels are a single op.",
+        source="It was chosen with `benchmarks.time_gpu` in view.",
+    )
+    gpu_further_layers: int = guess(
+        3,
+        "layers",
+        "A GPU's network has this many more dense layers than the networks of other platforms.",
+        source="It was chosen with `benchmarks.time_gpu` in view.",
+    )
     loss_smoothing: float = guess(
         by_platform(tpu=0.05, gpu=0.02, cpu=0.05),
         "log",

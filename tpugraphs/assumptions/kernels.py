@@ -163,7 +163,31 @@ class KernelAssumptions:
         "each element. With 0, it builds no tree.",
     )
 
+    # Reductions and loops.
+    lane_reduction_ops: float = guess(
+        128,
+        "vector operations",
+        "Reducing the most minor axis takes this many more for each result, to combine lanes.",
+        source="That is one for each lane. The coefficient `reduction` scales it.",
+    )
+    longest_plain_window: int = guess(
+        128,
+        "elements",
+        "A reduction over a longer window that keeps its array's shape is a cumulative sum.",
+    )
+    inner_loop_ops: tuple[float, float] = guess(
+        (1, 1),
+        "operations for each op and for each element",
+        "Each round of a loop that a CPU's compiler has put inside a kernel takes this many.",
+    )
+
     # Matmuls.
+    unchecked_matmuls: tuple[str, ...] = fact(
+        by_platform(tpu=("ragged-dot", "scaled-dot"), gpu=("convolution", "scaled-dot"), cpu=()),
+        "",
+        "No measurement has checked the cost of these opcodes, so their interval is wide.",
+        source="The model card lists what the shipped model has learned from.",
+    )
     float32_matmul_types: tuple[str, str, str] = fact(
         by_platform(
             tpu=("bf16", "tf32", "f32"), gpu=("tf32", "tf32", "f32"), cpu=("f32", "f32", "f32")

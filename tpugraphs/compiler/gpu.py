@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 from importlib.util import find_spec
 
+from tpugraphs.assumptions.cards import USUAL_CARD
 from tpugraphs.base.children import Child, ChildError
 from tpugraphs.base.errors import warn
 from tpugraphs.compiler.backend import Route, Source, blaming_xla
@@ -112,18 +113,13 @@ def _target_config(device: Device) -> str:
 
     What a core (a streaming multiprocessor) holds follows from the card's compute capability.
     """
-    major, minor = map(int, device.compute_capability.split("."))
-    if major in (9, 10):
-        shared_memory_kib = 228
-        threads_per_core = 2048
-    elif (major, minor) == (8, 0):
-        shared_memory_kib = 164
-        threads_per_core = 2048
-    else:
-        shared_memory_kib = 100
-        threads_per_core = 1536
-    fpus_per_core = 64 if (major, minor) <= (8, 0) else 128
+    major, minor = _capability(device.compute_capability)
+    reached = [
+        row for row in USUAL_CARD.cores_by_capability if _capability(row[0]) <= (major, minor)
+    ]
+    _, shared_memory_kib, threads_per_core, fpus_per_core = reached[-1]
 
+    # The other numbers are limits of CUDA itself, which are the same on every card.
     device_info = {
         "threads_per_block_limit": 1024,
         "threads_per_warp": 32,
@@ -154,3 +150,8 @@ def _target_config(device: Device) -> str:
         dnn_version_info {{ major: 9 minor: 10 }}
         runtime_version {{ major: 13 }}
     """
+
+
+def _capability(text: str) -> tuple[int, int]:
+    major, minor = text.split(".")
+    return int(major), int(minor)

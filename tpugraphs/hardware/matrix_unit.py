@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpugraphs.assumptions.table import Assumptions, default_assumptions
+from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.tiles import SUBLANES, rounded
 from tpugraphs.xla import protos
@@ -41,7 +41,6 @@ _PRESETS = {
 }
 _ALGORITHM_NAMES = dict(enumerate(ALGORITHMS))
 _WIDE_TYPES = ("tf32", "f32", "f64")  # These are in the order of `wide_matmul_passes`.
-_DEFAULT_ASSUMPTIONS = default_assumptions("tpu")
 # Counting a window's pairs exactly takes an array with one entry for each, so its size is limited.
 _MOST_ENUMERATED_PAIRS = 1 << 22
 
@@ -68,8 +67,8 @@ class Matmul(NamedTuple):
         """The FLOPs of all products, without any padding."""
         return 2 * self.batch * self.m * self.k * self.n
 
-    def padded_flops(self, size: int, assumed: Assumptions = _DEFAULT_ASSUMPTIONS) -> float:
-        """Returns the FLOPs with padding, on a systolic array of `size` by `size` cells.
+    def padded_flops(self, device: Device) -> float:
+        """Returns the FLOPs with padding, on the device's square systolic array.
 
         One operand is held in the array, in whole squares, and the other's rows stream past it.
         The compiler is taken to hold whichever operand pads less. A convolution holds its filter,
@@ -77,6 +76,8 @@ class Matmul(NamedTuple):
         """
         if not self.flops:
             return 0
+        size = device.matrix_size
+        assumed = device.assumptions
         area = _padded_area(self.m, self.n, size, assumed)
         fills_square = self.k > size or self.n >= size * assumed.least_filter_fill
         holds_filter = self.taps > 1 and fills_square

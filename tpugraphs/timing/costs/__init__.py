@@ -4,7 +4,16 @@ A cost is a function that takes an op and the kernel's `Work`, and adds to that 
 here register their costs when they are imported.
 """
 
-from tpugraphs.timing.costs import factorisations, fourier, indexing, ops, sorting
+from tpugraphs.timing.costs import custom_calls, factorisations, fourier, indexing, ops, sorting
 from tpugraphs.timing.costs.registry import add_cost, register
 
-__all__ = ["add_cost", "factorisations", "fourier", "indexing", "ops", "register", "sorting"]
+__all__ = [
+    "add_cost",
+    "custom_calls",
+    "factorisations",
+    "fourier",
+    "indexing",
+    "ops",
+    "register",
+    "sorting",
+]

@@ -142,8 +142,8 @@ def _reads_and_writes(work: Work) -> tuple[_Accesses, _Accesses]:
     reads = [(op, work.needed[op]) for op in kernel.reads]
     writes = [(op, opcodes.written_share(op)) for op in kernel.outputs]
 
-    if work.derived_bytes:
-        read_bytes, written_bytes = work.derived_bytes
+    if work.pallas_bytes:
+        read_bytes, written_bytes = work.pallas_bytes
         return _with_total_bytes(reads, read_bytes), _with_total_bytes(writes, written_bytes)
 
     if work.stated_bytes:  # A kernel may touch only a part of its operands, as of a cache.

@@ -77,7 +77,7 @@ def _moved_bytes(kernel: Kernel) -> float:
 
 def _named(kernels: list[Kernel], name: str, noun: str) -> list[Kernel]:
     """Returns the kernels that go by this name. If none does, the error calls them `noun`."""
-    matches = [kernel for kernel in kernels if name in _names_of(kernel)]
+    matches = [kernel for kernel in kernels if name and name in _names_of(kernel)]
     if matches:
         return matches
     known_names = dict.fromkeys(kernel.source or kernel.op.name for kernel in kernels)
@@ -86,11 +86,11 @@ def _named(kernels: list[Kernel], name: str, noun: str) -> list[Kernel]:
 
 
 def _names_of(kernel: Kernel) -> Iterator[str]:
-    """Yields every name by which a user may mean a kernel."""
+    """Yields every name by which a user may mean a kernel. Some may be empty."""
     op = kernel.op
     yield op.name
     yield text(op.proto.custom_call_target)
-    yield str(backend_setting(op, "name"))  # This is the name of a Pallas kernel's function.
+    yield backend_setting(op, "name") or ""  # This is the name of a Pallas kernel's function.
 
     # JAX names an op by its scopes and then its primitive, as in "jit(step)/attention/exp".
     *scopes, _ = text(op.proto.metadata.op_name).split("/")

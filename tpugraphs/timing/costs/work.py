@@ -38,7 +38,7 @@ class Work:
         padded_bytes: The same bytes, with the padding of their tiles.
         stated_bytes: The bytes that the kernel says it moves. If this is 0, it moves its operands
             and results.
-        derived_bytes: The bytes that a Pallas kernel reads and writes, counted block by block.
+        pallas_bytes: The bytes that a Pallas kernel reads and writes, counted block by block.
         product: The sizes of the kernel's last matmul, or of its attention.
         unknown: The reason why a part of the cost is not counted, if there is one.
         is_unchecked: Whether the shipped model has learned nothing about kernels like this one.
@@ -53,7 +53,7 @@ class Work:
     bytes: float = 0
     padded_bytes: float = 0
     stated_bytes: float = 0
-    derived_bytes: tuple[float, float] | None = None
+    pallas_bytes: tuple[float, float] | None = None
     product: Matmul | Attention | None = None
     unknown: str | None = None
     is_unchecked: bool = False
@@ -180,7 +180,7 @@ class Work:
             term = "half_matmul"
         else:
             term = "matmul"
-        padded_flops = matmul.padded_flops(self.device.matrix_size, self.assumed) * share
+        padded_flops = matmul.padded_flops(self.device) * share
         self.padded_flops += padded_flops
         self.terms[term] += padded_flops / matmul_rate(op, self.device)
 

@@ -45,11 +45,6 @@ from tpugraphs.timing.model.network import (
 
 _STEPS_BETWEEN_CHECKPOINTS = 500
 _VALIDATIONS_IN_A_LONG_RUN = 10  # Validation only feeds the log, so a long run needs no more.
-_CLIP_NORM = 1  # Gradients with a larger global norm are scaled down to this.
-
-# Most of a GPU's kernels are a single node, so its network does its work in the dense layers.
-_GPU_HEAD_WIDTH = 192
-_GPU_FURTHER_LAYERS = 3
 
 # One run trains the networks of several platforms. Of the settings that this module reads, only
 # `loss_smoothing` differs between platforms, so any platform's table serves for the rest.
@@ -213,7 +208,7 @@ class TimeTask(Task[Models]):
         learning_rate = _SETTINGS.learning_rate * rise_and_decay(step, steps, warmup_steps)
         # A run that exceeds the longest default decays less in each step, and as much in all.
         weight_decay = _SETTINGS.weight_decay * min(1, _SETTINGS.most_training_steps / steps)
-        return Rates(learning_rate, weight_decay, clip_norm=_CLIP_NORM)
+        return Rates(learning_rate, weight_decay, clip_norm=_SETTINGS.gradient_clip_norm)
 
     def validate(self, snapshot: Snapshot) -> Validation:
         """Reports the median error on the left-out programs, for the log alone.
@@ -266,8 +261,8 @@ def _architecture_for(platform: str, works: Sequence[Work]) -> Architecture:
         if count >= _SETTINGS.kernels_spanning_sizes
     ]
     return Architecture(
-        head=_GPU_HEAD_WIDTH,
-        further_layers=_GPU_FURTHER_LAYERS,
+        head=_SETTINGS.gpu_head_width,
+        further_layers=_SETTINGS.gpu_further_layers,
         generations=tuple(sorted(generations)),
         kinds=tuple(sorted(spanned_categories)),
     )

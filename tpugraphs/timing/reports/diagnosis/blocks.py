@@ -9,6 +9,7 @@ from tpugraphs.timing.costs.work import MICROSECOND
 from tpugraphs.timing.reports.diagnosis.evidence import Evidence, Finding
 from tpugraphs.xla.attributes import backend_setting
 from tpugraphs.xla.kernels import Kernel
+from tpugraphs.xla.pallas_cost import PallasCost, pallas_cost
 
 _ADVISED_ATTENTION_BLOCK_TOKENS = 512  # Larger blocks of queries and keys gain little more.
 _ADVISED_STEP_BYTES = 2**21  # A step that moves this much hides its own start.
@@ -29,14 +30,14 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         return
     saved_seconds: dict[tuple[str | None, str], float] = defaultdict(float)
     for kernel in evidence.runs:
-        has_grid = evidence.work(kernel).terms["grid_step"]
-        if not has_grid:
+        cost = pallas_cost(kernel.op)
+        if not cost or not evidence.work(kernel).terms["grid_step"]:
             continue
         name = str(backend_setting(kernel.op, "name"))
         if "flash" in name or "splash" in name:
-            change = _larger_attention_blocks(kernel, evidence)
+            change = _larger_attention_blocks(kernel, cost, evidence)
         else:
-            change = _larger_blocks(kernel, evidence)
+            change = _larger_blocks(kernel, cost, evidence)
         if change:
             seconds = evidence.seconds_saved(kernel, change.factors)
             saved_seconds[kernel.source, change.advice] += seconds
@@ -44,24 +45,25 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("blocks", source, advice, seconds)
 
 
-def _larger_attention_blocks(kernel: Kernel, evidence: Evidence) -> _Change | None:
+def _larger_attention_blocks(
+    kernel: Kernel, cost: PallasCost, evidence: Evidence
+) -> _Change | None:
     """Returns the change to larger blocks of queries and keys, if the present ones are small."""
-    matmuls = backend_setting(kernel.op, "derived", "matmuls")
     float_operands = [op for op in kernel.op.operands if op.shape.dtype.startswith(("bf", "f"))]
     lengths = [op.shape.dims[-2] for op in float_operands]
-    if not matmuls or not lengths:
+    if not cost.matmuls or not lengths:
         return None
     # The first product is that of a block of queries and one of keys.
-    _, queries, depth, keys, _ = matmuls[0]
+    _, queries, depth, keys = next(iter(cost.matmuls))
     side = min(_ADVISED_ATTENTION_BLOCK_TOKENS, max(lengths))
     growth = side**2 / (queries * keys)
     if growth < _LEAST_GROWTH_FACTOR:
         return None
 
     # One large block does the work of `growth` small ones, with less padding.
-    matrix_size = evidence.plan.cluster.device.matrix_size
-    flops_in_small_blocks = Matmul(growth, queries, depth, keys).padded_flops(matrix_size)
-    flops_in_large_block = Matmul(1, side, depth, side).padded_flops(matrix_size)
+    device = evidence.plan.cluster.device
+    flops_in_small_blocks = Matmul(growth, queries, depth, keys).padded_flops(device)
+    flops_in_large_block = Matmul(1, side, depth, side).padded_flops(device)
     factors = {
         "grid_step": 1 / growth,
         "fetch": 1 / growth,
@@ -75,10 +77,10 @@ def _larger_attention_blocks(kernel: Kernel, evidence: Evidence) -> _Change | No
     return _Change(advice, factors)
 
 
-def _larger_blocks(kernel: Kernel, evidence: Evidence) -> _Change | None:
+def _larger_blocks(kernel: Kernel, cost: PallasCost, evidence: Evidence) -> _Change | None:
     """Returns the change to fewer and larger steps, if the kernel's steps are short."""
     work = evidence.work(kernel)
-    steps = backend_setting(kernel.op, "derived", "steps")
+    steps = cost.steps
     growth = int(min(steps, _ADVISED_STEP_BYTES * steps / max(1, work.bytes)))
     has_short_steps = work.terms["matmul"] < steps * _LONG_STEP_SECONDS
     if growth < _LEAST_GROWTH_FACTOR or not has_short_steps:

@@ -58,25 +58,25 @@ def _matrix_unit_padding(work: Work) -> _Padding:
     product = work.product
     if not isinstance(product, Matmul) or not work.padded_flops:
         return _NO_PADDING
-    matrix_size = work.device.matrix_size
     sizes = {"m": product.m, "k": product.k / product.taps, "n": product.n}
     awkward_axes = [axis for axis, size in sizes.items() if _is_awkward(size, work.device)]
-    factor = _padding_factor(product, awkward_axes, matrix_size)
+    factor = _padding_factor(product, awkward_axes, work.device)
     if factor < _LEAST_PADDING_FACTOR:
         return _NO_PADDING
-    worst_axis = max(awkward_axes, key=lambda axis: _padding_factor(product, [axis], matrix_size))
+    worst_axis = max(awkward_axes, key=lambda axis: _padding_factor(product, [axis], work.device))
     return _Padding(factor, round(sizes[worst_axis]))
 
 
-def _padding_factor(product: Matmul, axes: list[str], matrix_size: int) -> float:
+def _padding_factor(product: Matmul, axes: list[str], device: Device) -> float:
     """Returns the factor by which the padding of these axes alone multiplies a matmul's FLOPs.
 
     An axis needs no padding once it is stretched by the size of the matrix unit. So the stretched
     matmul is compared with as many copies of the original as would do the same work.
     """
+    matrix_size = device.matrix_size
     stretched = product._replace(**{axis: getattr(product, axis) * matrix_size for axis in axes})
     copies = matrix_size ** len(axes)
-    return product.padded_flops(matrix_size) * copies / stretched.padded_flops(matrix_size)
+    return product.padded_flops(device) * copies / stretched.padded_flops(device)
 
 
 def _tile_padding(work: Work) -> _Padding:

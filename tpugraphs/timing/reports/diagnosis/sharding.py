@@ -222,11 +222,12 @@ def _undone_transfers(evidence: Evidence, offsets: set[Op]) -> Iterator[Finding]
     An all-gather is undone by slices of each device's part, and an all-to-all by another.
     """
     transfers_by_line: dict[str | None, list[Op]] = defaultdict(list)
-    scales: dict[Op, float] = {}
+    scales_by_line: dict[str | None, dict[Op, float]] = defaultdict(dict)
     for op in evidence.flow.kernels:
         if op.opcode == "all-gather" and _only_parts_are_used(op, evidence, offsets):
             light_ops, _ = _light_ops_after(op, evidence)
-            scales |= dict.fromkeys(light_ops, 1 / group_size(op, evidence.plan.cluster))
+            scale = 1 / group_size(op, evidence.plan.cluster)
+            scales_by_line[op.origin.source] |= dict.fromkeys(light_ops, scale)
             transfers_by_line[op.origin.source].append(op)
         elif op.opcode == "all-to-all":
             _, consumers = _light_ops_after(op, evidence)
@@ -240,7 +241,8 @@ def _undone_transfers(evidence: Evidence, offsets: set[Op]) -> Iterator[Finding]
             "split as before. Drop the sharding constraint."
         )
         saved_seconds = evidence.seconds_of(evidence.kernels_with(transfers))
-        yield Finding("resharding", source, advice, saved_seconds, evidence.bytes_saved(scales))
+        saved_bytes = evidence.bytes_saved(scales_by_line[source])
+        yield Finding("resharding", source, advice, saved_seconds, saved_bytes)
 
 
 def _undoes(later: Op, transfer: Op, evidence: Evidence) -> bool:

@@ -1,5 +1,6 @@
 """A module as ops that point at each other: the form in which a program is timed."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -82,6 +83,71 @@ class Body:
         return [op for op in self.ops if op.opcode == "parameter"]
 
 
+class BodyEditor:
+    """Replaces and drops the ops of a body, for a compiler pass.
+
+    An op does not know its users, so each change to a `Body` itself would take a search of all its
+    ops. The editor finds the users once, and keeps them up to date. It rewires users in place, so
+    the body that it was made from must not be used again.
+
+    >>> from tpugraphs.xla.messages import new
+    >>> def scalar_op(opcode, *operands):
+    ...     return Op(opcode, opcode, (shape_of("f32", ()),), [*operands], new(protos.Instruction))
+    >>> argument = scalar_op("parameter")
+    >>> negated = scalar_op("negate", argument)
+    >>> size = scalar_op("abs", negated)
+    >>> editor = BodyEditor(Body("main", [argument, negated, size], size))
+    >>> editor.replace(size, size.reading([argument]))
+    >>> editor.drop(negated)
+    >>> [op.opcode for op in editor.finished().ops]
+    ['parameter', 'abs']
+    """
+
+    def __init__(self, body: Body) -> None:
+        self._name = body.name
+        self._root = body.root
+        self._positions = {op: position for position, op in enumerate(body.ops)}
+        self._users: dict[Op, list[Op]] = defaultdict(list)  # A user is listed once for each use.
+        for op in body.ops:
+            self._add_uses(op)
+
+    def position(self, op: Op) -> int:
+        """Returns a number by which the op sorts into the body's order."""
+        return self._positions[op]
+
+    def is_used_once(self, op: Op) -> bool:
+        """Says whether just one operand of one op is this op."""
+        return len(self._users[op]) == 1
+
+    def replace(self, old: Op, new: Op) -> None:
+        """Gives a new op the position and the users of an old one, which leaves the body.
+
+        The new op's operands must come before that position.
+        """
+        self._positions[new] = self._positions[old]
+        self._add_uses(new)
+        self._users[new] = self._users.pop(old, [])
+        for user in self._users[new]:
+            user.operands = [new if operand is old else operand for operand in user.operands]
+        if self._root is old:
+            self._root = new
+        self.drop(old)
+
+    def drop(self, op: Op) -> None:
+        """Removes an op that has no users."""
+        del self._positions[op]
+        for operand in op.operands:
+            self._users[operand].remove(op)
+
+    def finished(self) -> Body:
+        """Returns the body with all changes made."""
+        return Body(self._name, sorted(self._positions, key=self.position), self._root)
+
+    def _add_uses(self, user: Op) -> None:
+        for operand in user.operands:
+            self._users[operand].append(user)
+
+
 @dataclass(eq=False)
 class Program:
     """A whole module.
@@ -139,6 +205,22 @@ def read_program(module: protos.HloModuleProto, *, inline: bool = False) -> Prog
     aliased = [alias.parameter for alias in module.aliases.entries]
     donors = [donor.parameter for donor in module.donors.entries]
     return Program(text(module.name), body_of(entry), frozenset(aliased + donors))
+
+
+def changed_loop_state(root: Op) -> set[int]:
+    """Returns the tuple indices of the carried values that a loop's body, with this root, changes.
+
+    The body hands the other values on as they came.
+    """
+    results = root.operands if root.opcode == "tuple" else [root]
+    return {index for index, op in enumerate(results) if parameter_index(op) != index}
+
+
+def parameter_index(op: Op) -> int | None:
+    """Returns which element the op takes from a parameter's tuple, or None if it takes none."""
+    if op.opcode == "get-tuple-element" and op.operands[0].opcode == "parameter":
+        return op.proto.tuple_index
+    return None
 
 
 def _scheduled_positions(module: protos.HloModuleProto) -> dict[int, int]:

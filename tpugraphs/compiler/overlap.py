@@ -1,4 +1,8 @@
-"""Which transfers a TPU's compiler would run beside other work, and between which kernels.
+"""Decides which transfers run beside other work, and between which kernels.
+
+This stands for XLA's LatencyHidingScheduler, its CollectivePipeliner, and the collective matmuls
+of its partitioner's windowed einsum. Every decision is recorded in the transfer's `Overlap`. None
+depends on how long a kernel takes, so the timeline can play them out under any time model.
 
 Light kernels, such as the conversion of a weight, move along with their transfer. So a transfer is
 held only by the *heavy* ones around it: matmuls, custom calls, loops and other transfers.
@@ -6,72 +10,192 @@ held only by the *heavy* ones around it: matmuls, custom calls, loops and other 
 
 import heapq
 from collections import defaultdict
+from collections.abc import Hashable
 
 from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
 from tpugraphs.compiler.scheduling import dependencies
-from tpugraphs.compiler.simplify import changed_places
 from tpugraphs.xla.attributes import group_of, pairs_of
 from tpugraphs.xla.computations import depth_first
-from tpugraphs.xla.kernels import COLLECTIVES, FREE, MATMULS, Kernel, Overlap, Schedule
-from tpugraphs.xla.program import Op
+from tpugraphs.xla.kernels import (
+    COLLECTIVES,
+    FREE,
+    MATMULS,
+    Kernel,
+    Overlap,
+    Payload,
+    Schedule,
+    Start,
+)
+from tpugraphs.xla.program import Op, changed_loop_state, parameter_index
 from tpugraphs.xla.shapes import HOST_SPACE
+
+# An all-reduce is a reduce-scatter and then an all-gather, so it is in both.
+_GATHERS = ("all-gather", "all-reduce")
+_SUMS = ("reduce-scatter", "all-reduce")
 
 
 def overlap_transfers(
-    schedule: Schedule, room: float, assumed: Assumptions, *, is_loop: bool = False
+    schedule: Schedule, free_bytes: float, assumed: Assumptions, *, is_loop: bool = False
 ) -> float:
-    """Marks each transfer. Returns the most bytes that arrive early.
+    """Gives each transfer its `Overlap`, also inside loops and branches.
 
-    They must fit in `room`. If not one does, nothing is fetched for a loop's next round.
+    Args:
+        schedule: the kernels, in their final order.
+        free_bytes: the memory that is left for arrays that arrive early. If not one of them fits,
+            nothing is fetched for a loop's next round.
+        assumed: the platform's table.
+        is_loop: whether the schedule is a round of a loop.
+
+    Returns:
+        The most bytes that have arrived early at any one time.
     """
-    kernels = schedule.kernels
-    inner = [
-        overlap_transfers(each, room, assumed, is_loop=kernel.op.opcode == "while")
-        for kernel in kernels
-        for each in kernel.called
+    inner_bytes = [
+        overlap_transfers(inner, free_bytes, assumed, is_loop=kernel.op.opcode == "while")
+        for kernel in schedule.kernels
+        for inner in kernel.called
     ]
-    if not (transfers := [*filter(_is_transfer, kernels)]):
-        return max(inner, default=0)
-    needs, users = dependencies(kernels), defaultdict(list)
-    places = {kernel: place for place, kernel in enumerate(kernels)}
-    changing = {*changed_places(schedule.root)} if is_loop else set()
+    transfers = [kernel for kernel in schedule.kernels if _is_transfer(kernel)]
+    if not transfers:
+        return max(inner_bytes, default=0)
 
-    after: dict[Kernel, Kernel | None] = {}
-    is_ahead: dict[Kernel, bool] = {}
-    for kernel in kernels:
-        found = (each if _is_heavy(each) else after[each] for each in needs[kernel])
-        after[kernel] = max(filter(None, found), key=places.__getitem__, default=None)
-        is_ahead[kernel] = not _reads_state(kernel, changing) and all(
-            is_ahead[each] and (_is_transfer(each) or not _is_heavy(each)) for each in needs[kernel]
+    flow = _Dataflow(schedule, is_loop=is_loop)
+    early_sizes = _early_sizes(schedule, flow, free_bytes, assumed)
+    may_pipeline = is_loop and assumed.pipelines_transfers
+    prefetches: list[Kernel] = []
+    for transfer in transfers:
+        is_for_next_round = transfer in flow.prefetchable and bool(early_sizes)
+        is_of_last_round = transfer in flow.only_stored and flow.consumers[transfer] is None
+        is_pipelined = may_pipeline and (is_for_next_round or is_of_last_round)
+        transfer.is_async = True
+        transfer.overlap = _overlap(transfer, flow, prefetches, assumed, is_pipelined=is_pipelined)
+        if transfer.overlap.start == "ahead":
+            prefetches.append(transfer)
+    return max([sum(early_sizes), *inner_bytes])
+
+
+class _Dataflow:
+    """What the kernels of one schedule need of each other.
+
+    Attributes:
+        producers: for each kernel, the last heavy one that it needs, also through light ones.
+        consumers: for each kernel, the first heavy one that needs it, in the same way.
+        prefetchable: the kernels that need no heavy work but transfers, and no array that their
+            loop changes. They read only arguments, so they can run early.
+        only_stored: the kernels whose results only go to the host, or into a scan's stack.
+    """
+
+    def __init__(self, schedule: Schedule, *, is_loop: bool) -> None:
+        self.producers: dict[Kernel, Kernel | None] = {}
+        self.consumers: dict[Kernel, Kernel | None] = {}
+        self.prefetchable: set[Kernel] = set()
+        self.only_stored: set[Kernel] = set()
+        self._positions = {kernel: position for position, kernel in enumerate(schedule.kernels)}
+        self._heavy = {kernel for kernel in schedule.kernels if _is_heavy(kernel)}
+        self._changed_state = changed_loop_state(schedule.root) if is_loop else set()
+
+        needs = dependencies(schedule.kernels)
+        users = defaultdict(list)
+        for kernel in schedule.kernels:
+            self._look_back(kernel, needs[kernel])
+            for needed in needs[kernel]:
+                users[needed].append(kernel)
+        for kernel in reversed(schedule.kernels):
+            self._look_ahead(kernel, users[kernel])
+
+    def _look_back(self, kernel: Kernel, needs: set[Kernel]) -> None:
+        """Finds the kernel's producer, and whether it is prefetchable."""
+        nearest = (needed if needed in self._heavy else self.producers[needed] for needed in needs)
+        producers = filter(None, nearest)
+        self.producers[kernel] = max(producers, key=self._positions.__getitem__, default=None)
+
+        has_early_inputs = needs <= self.prefetchable and all(
+            map(_is_transfer, needs & self._heavy)
         )
-        for each in needs[kernel]:
-            users[each].append(kernel)
+        if has_early_inputs and not self._reads_changed_state(kernel):
+            self.prefetchable.add(kernel)
 
-    before: dict[Kernel, Kernel | None] = {}
-    is_stacked: dict[Kernel, bool] = {}  # All that becomes of it is an entry of a scan's results.
-    for kernel in reversed(kernels):
-        found = (each if _is_heavy(each) else before[each] for each in users[kernel])
-        before[kernel] = min(filter(None, found), key=places.__getitem__, default=None)
-        is_stacked[kernel] = kernel.hero.opcode == "dynamic-update-slice"
-        if users[kernel]:
-            is_stacked[kernel] = all(is_stacked[each] for each in users[kernel])
-        is_stacked[kernel] |= _is_transfer(kernel) and kernel.op.shape.space == HOST_SPACE
+    def _look_ahead(self, kernel: Kernel, users: list[Kernel]) -> None:
+        """Finds the kernel's consumer, and whether its results are only stored."""
+        nearest = (user if user in self._heavy else self.consumers[user] for user in users)
+        consumers = filter(None, nearest)
+        self.consumers[kernel] = min(consumers, key=self._positions.__getitem__, default=None)
 
-    arriving = (k.op.bytes for k in transfers if is_ahead[k] and not k.op.shape.space)
-    has_work = any(_is_heavy(kernel) and not _is_transfer(kernel) for kernel in kernels)
-    early = heapq.nlargest(assumed.weights_fetched_ahead if has_work else 0, arriving)
-    while 0 <= room < sum(early):  # If it does not fit anyway, its time is still of interest.
-        early.pop()
-    for kernel in transfers:
-        is_of_next_round = is_ahead[kernel] and bool(early)
-        is_pipelined = is_loop and (is_of_next_round or (is_stacked[kernel] and not before[kernel]))
-        is_pipelined &= assumed.pipelines_transfers
-        kernel.is_async = True
-        kernel.overlap = Overlap(
-            _link(kernel.op, assumed), after[kernel], before[kernel], is_ahead[kernel], is_pipelined
-        )
-    return max([sum(early), *inner])
+        if users:
+            is_stacked = self.only_stored.issuperset(users)
+        else:
+            is_stacked = kernel.hero.opcode == "dynamic-update-slice"
+        goes_to_host = _is_transfer(kernel) and kernel.op.shape.space == HOST_SPACE
+        if is_stacked or goes_to_host:
+            self.only_stored.add(kernel)
+
+    def _reads_changed_state(self, kernel: Kernel) -> bool:
+        """Says whether the kernel reads an array that its loop changes. A counter is no array."""
+        if not self._changed_state:
+            return False
+        sources = depth_first(kernel.reads, lambda op: op.operands if op.opcode in FREE else ())
+        return any(parameter_index(op) in self._changed_state and op.shape.dims for op in sources)
+
+
+def _early_sizes(
+    schedule: Schedule, flow: _Dataflow, free_bytes: float, assumed: Assumptions
+) -> list[float]:
+    """Returns the bytes of the largest arrays that may all have arrived early at once."""
+    has_work = any(_is_heavy(kernel) and not _is_transfer(kernel) for kernel in schedule.kernels)
+    if not has_work:
+        return []
+    prefetched = [kernel.op for kernel in flow.prefetchable if _is_transfer(kernel)]
+    sizes_in_main_memory = [op.bytes for op in prefetched if not op.shape.space]
+    sizes = heapq.nlargest(assumed.weights_fetched_ahead, sizes_in_main_memory)
+    # A program that does not fit anyway keeps them all, since its time is still of interest.
+    while 0 <= free_bytes < sum(sizes):
+        sizes.pop()
+    return sizes
+
+
+def _overlap(
+    transfer: Kernel,
+    flow: _Dataflow,
+    earlier_prefetches: list[Kernel],
+    assumed: Assumptions,
+    *,
+    is_pipelined: bool,
+) -> Overlap:
+    """Returns all decisions about one transfer."""
+    link = _link(transfer.op, assumed)
+    payload = _payload(transfer, flow, is_pipelined=is_pipelined)
+    if is_pipelined:  # What makes its input, or needs its result, belongs to another round.
+        return Overlap(link, payload, "with_round")
+
+    opcode = transfer.op.opcode
+    producer = flow.producers[transfer]
+    consumer = flow.consumers[transfer]
+    start: Start = "after_producer"
+    takes_room_of = None
+    if transfer in flow.prefetchable:
+        start = "ahead"
+        if 0 < assumed.weights_fetched_ahead <= len(earlier_prefetches):
+            takes_room_of = earlier_prefetches[-assumed.weights_fetched_ahead]
+    elif opcode in _SUMS and _is_split_matmul(producer, assumed):
+        start = "with_producer"
+    runs_beside_consumer = opcode in _GATHERS and _is_split_matmul(consumer, assumed)
+    return Overlap(link, payload, start, producer, takes_room_of, consumer, runs_beside_consumer)
+
+
+def _payload(transfer: Kernel, flow: _Dataflow, *, is_pipelined: bool) -> Payload:
+    """Returns what a transfer carries. What no heavy kernel needs counts as a weight's gradient."""
+    if transfer.op.opcode not in COLLECTIVES:
+        return "offloaded"
+    if is_pipelined or transfer in flow.prefetchable or flow.consumers[transfer] is None:
+        return "weights"
+    return "activations"
+
+
+def _is_split_matmul(kernel: Kernel | None, assumed: Assumptions) -> bool:
+    """Says whether the kernel is a matmul that is worked in parts, in step with a collective."""
+    return (
+        assumed.splits_collective_matmuls and kernel is not None and kernel.hero.opcode in MATMULS
+    )
 
 
 def _is_transfer(kernel: Kernel) -> bool:
@@ -83,25 +207,17 @@ def _is_heavy(kernel: Kernel) -> bool:
     return is_call or bool(kernel.called) or _is_transfer(kernel) or kernel.hero.opcode in MATMULS
 
 
-def _reads_state(kernel: Kernel, changing: set[int]) -> bool:
-    """Whether it reads an array that the rounds of its loop change. Their counter is none."""
-    views = depth_first(
-        kernel.reads if changing else (), lambda op: op.operands if op.opcode in FREE else ()
-    )
-    return any(
-        op.opcode == "get-tuple-element"
-        and op.operands[0].opcode == "parameter"
-        and op.proto.tuple_index in changing
-        and bool(op.shape.dims)
-        for op in views
-    )
+def _link(op: Op, assumed: Assumptions) -> Hashable:
+    """Returns a key that is equal for transfers that must take turns.
 
-
-def _link(op: Op, assumed: Assumptions) -> object:
-    """Groups along different axes of a mesh have links of their own. The host's goes both ways."""
+    Each axis of a mesh has links of its own, and is known by the stride between the devices along
+    it. The host's link carries both directions at once.
+    """
     if op.opcode not in COLLECTIVES:
         return "host", op.shape.space
     if op.bytes < assumed.small_transfer_bytes:
-        return op  # It slips in between the packets of others.
-    group = pairs_of(op)[:1].ravel() if op.opcode == "collective-permute" else group_of(op)
-    return 1 if group is None or len(group) < 2 else abs(int(group[1] - group[0]))
+        return op  # It slips in between the packets of others, as if it had a link to itself.
+    devices = pairs_of(op)[:1].ravel() if op.opcode == "collective-permute" else group_of(op)
+    if devices is None or len(devices) < 2:
+        return 1
+    return abs(int(devices[1] - devices[0]))

@@ -1,41 +1,91 @@
-"""Kernels, which are what a device runs and a profile times, and those of a compiled program."""
+"""Kernels, which are what a device runs and a profile times, and how a compiled op becomes one."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tpugraphs.xla.origins import Origin
 from tpugraphs.xla.program import Body, Op
 
-# They name memory that is already there, and run nothing.
-FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
-FREE |= {"after-all", "add-dependency", "domain", "partition-id", "replica-id"}
-FREE |= {"get-dimension-size", "set-dimension-size"}
-COLLECTIVES = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all"}
-COLLECTIVES |= {"collective-permute", "collective-broadcast", "collective-reduce"}
+# These ops name memory that is already there, and run nothing.
+FREE = {
+    "add-dependency",
+    "after-all",
+    "bitcast",
+    "constant",
+    "domain",
+    "get-dimension-size",
+    "get-tuple-element",
+    "opt-barrier",
+    "parameter",
+    "partition-id",
+    "replica-id",
+    "set-dimension-size",
+    "tuple",
+}
+COLLECTIVES = {
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "collective-reduce",
+    "ragged-all-to-all",
+    "reduce-scatter",
+}
 CONTROL = {"while", "conditional", "call"}
 MATMULS = {"dot", "convolution", "ragged-dot", "scaled-dot"}
 
+# The opcodes of the later parts of an asynchronous op end in these.
+_WAITING_SUFFIXES = ("-done", "-update")
+# Opcodes that begin with these say more about a kernel than elementwise ones do.
+_NOTABLE_PREFIXES = (
+    "reduce",
+    "scatter",
+    "gather",
+    "sort",
+    "dynamic-update",
+    "select-and",
+    "custom",
+)
+
+Payload = Literal["weights", "activations", "offloaded"]
+Start = Literal["with_round", "ahead", "with_producer", "after_producer"]
+
 
 class Overlap(NamedTuple):
-    """When a transfer of a predicted schedule may run.
+    """How a transfer of a predicted schedule runs beside other work.
+
+    `compiler/overlap.py` decides this, and the timeline plays it out. A real compiler's schedule
+    needs none, since it has one kernel that starts each transfer and another that waits for it.
 
     Attributes:
-        link: transfers with the same one take turns.
-        after, before: the matmuls or the like that it follows, and that need it.
-        is_ahead: it needs nothing but arguments, so it can start early.
-        is_pipelined: it moves the weights or results of another round of its loop.
+        link: a key that is equal for transfers that take turns.
+        payload: what it carries, which decides how much it slows the work beside it. Gradients of
+            weights count as "weights", and all that goes to or from the host is "offloaded".
+        start: when it may begin. With "with_round", it moves the weights or results of another
+            round of its loop, and begins with this round. With "ahead", it needs nothing but
+            arguments, and begins once there is room for its result. With "with_producer", it sums
+            the first parts of a matmul's result while the rest is computed. With "after_producer",
+            it needs its whole input.
+        producer: the last matmul, custom call, loop or transfer whose result it needs.
+        takes_room_of: for a transfer that starts ahead, the earlier such transfer whose turn in
+            the schedule must have come, so that not too many results lie waiting.
+        consumer: the first matmul, custom call, loop or transfer that must wait for it.
+        runs_beside_consumer: whether the consumer is a matmul that begins on its first parts.
     """
 
-    link: object
-    after: "Kernel | None"
-    before: "Kernel | None"
-    is_ahead: bool
-    is_pipelined: bool
+    link: Hashable
+    payload: Payload
+    start: Start
+    producer: "Kernel | None" = None
+    takes_room_of: "Kernel | None" = None
+    consumer: "Kernel | None" = None
+    runs_beside_consumer: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -43,16 +93,18 @@ class Kernel:
     """One step of a schedule.
 
     Attributes:
-        op: what it is named after.
+        op: the op that it is named after.
         body: the ops that it computes, each after its operands.
         reads: the operands of these that come from outside.
-        outputs: those of `body` whose results are stored.
+        outputs: the ops of `body` whose results are stored.
         writes: the ops by which later kernels know these results.
         called: a loop's body and condition, or the branches of a conditional.
-        is_async: it starts a transfer that runs beside later kernels.
-        awaits: it does nothing but wait for that kernel's transfer.
-        stated: the seconds of a run, or a loop's count, if the user has said.
-        branches: the one that each device takes of a conditional, if its number decides that.
+        is_async: whether it starts a transfer that runs beside later kernels.
+        awaits: the kernel whose transfer it waits for, if it does nothing else.
+        overlap: how its transfer runs beside other work, if our own passes decided that.
+        stated: the seconds of a run, or a loop's count, if the user has stated them.
+        branches: the branch that each device takes of a conditional, `[devices]`, if the device's
+            number decides that.
     """
 
     op: Op
@@ -70,31 +122,42 @@ class Kernel:
 
     @classmethod
     def alone(cls, op: Op) -> "Kernel":
-        return cls(op, [op], list(dict.fromkeys(op.operands)), [op], [op])
+        """Returns a kernel that computes just this op."""
+        reads = list(dict.fromkeys(op.operands))
+        return cls(op, body=[op], reads=reads, outputs=[op], writes=[op])
 
     @property
     def hero(self) -> Op:
-        """The op that says most about it."""
-        self._hero = self._hero or max(reversed(self.body), key=_prominence, default=self.op)
+        """The op that says most about the kernel, such as its matmul. The word is XLA's."""
+        if self._hero is None:
+            self._hero = max(reversed(self.body), key=_prominence, default=self.op)
         return self._hero
 
     @property
     def origin(self) -> Origin:
-        """Its hero's, or else that of any op that has one."""
+        """The hero's origin, unless that of another op says more."""
         origins = [op.origin for op in (self.hero, self.op, *self.body)]
-        return max(origins, key=lambda each: (bool(each.source), bool(each.scope)))
+        return max(origins, key=lambda origin: (bool(origin.source), bool(origin.scope)))
 
     @property
     def source(self) -> str | None:
+        """The line of the user's program that the kernel comes from, if that is known."""
         return self.hero.origin.source or self.origin.source
 
 
 class Schedule(NamedTuple):
+    """The kernels of one computation.
+
+    Attributes:
+        kernels: the kernels, in the order in which they run.
+        root: the op whose value the computation returns.
+    """
+
     kernels: list[Kernel]
     root: Op
 
     def walk(self) -> Iterator[Kernel]:
-        """Every kernel, also those inside loops and branches."""
+        """Yields every kernel, also those inside loops and branches."""
         for kernel in self.kernels:
             yield kernel
             for inner in kernel.called:
@@ -102,95 +165,126 @@ class Schedule(NamedTuple):
 
 
 def compiled_schedule(body: Body) -> Schedule:
+    """Returns the kernels of a body that a real compiler has fused and ordered."""
     kernels: dict[Op, Kernel] = {}
     for op in body.ops:
-        if op.opcode not in FREE:
-            kernels[op] = kernel = kernel_of(op)
-            if op.opcode.endswith(("-done", "-update")) and op.operands:
-                started = kernels.get(op.operands[0])
-                kernel.awaits = started and (started.awaits or started)
+        if op.opcode in FREE:
+            continue
+        kernel = kernel_of(op)
+        kernels[op] = kernel
+        if op.opcode.endswith(_WAITING_SUFFIXES) and op.operands:
+            previous_part = kernels.get(op.operands[0])
+            if previous_part:  # It is the transfer's start, or an update that knows the start.
+                kernel.awaits = previous_part.awaits or previous_part
     return Schedule(list(kernels.values()), body.root)
 
 
 def kernel_of(op: Op) -> Kernel:
-    """For an op of a compiled program."""
+    """Returns the kernel that runs an op of a compiled program."""
     kernel = Kernel.alone(op)
-    if op.opcode.endswith(("-done", "-update")) or (op.opcode in CONTROL and not _is_small(op)):
-        kernel.body, kernel.outputs = [], []
-        if op.opcode in CONTROL:
+    calls_kernels = op.opcode in CONTROL and not _is_small_call(op)
+    if calls_kernels or op.opcode.endswith(_WAITING_SUFFIXES):
+        kernel.body = []
+        kernel.outputs = []
+        if calls_kernels:
             kernel.called = [compiled_schedule(body) for body in op.called]
         return kernel
+
     kernel.is_async = op.opcode.endswith("-start") or op.opcode in ("send", "recv")
     if _is_wrapper(op):
-        kernel.body = []
-        root = _flatten(op, op.operands, kernel.body)
-        inside = set(kernel.body)
-        outside = (each for inner in kernel.body for each in inner.operands if each not in inside)
-        kernel.reads = list(dict.fromkeys([*outside, *op.operands]))
-        ends = root.operands if root.opcode == "tuple" else [root]
-        kernel.outputs = [end for end in dict.fromkeys(ends) if end in inside]
-        is_alike = [end.shape.dims for end in kernel.outputs] == [each.dims for each in op.shapes]
-        if is_alike and not kernel.is_async:
-            for end, shape in zip(kernel.outputs, op.shapes, strict=True):
-                end.shapes = (shape,)  # Only the fusion itself is sure to say where they are put.
+        _unwrap(kernel)
     elif op.opcode.endswith("-start"):
         kernel.body = kernel.outputs = [synchronous(op)]
     return kernel
 
 
-def _prominence(op: Op) -> tuple[int, float]:
-    return _rank(op.opcode), op.bytes
-
-
-@cache
-def _rank(opcode: str) -> int:
-    if opcode in FREE or opcode in ("broadcast", "convert", "reshape"):
-        return 0
-    if opcode in COLLECTIVES or opcode in MATMULS:
-        return 4 if opcode in MATMULS else 3
-    rarer = ("reduce", "scatter", "gather", "sort", "dynamic-update", "select-and", "custom")
-    return 2 if opcode.startswith(rarer) else 1
-
-
-def _is_small(op: Op) -> bool:
-    """The CPU's compiler makes one kernel of a loop that does little."""
-    return b"xla_cpu_small_call" in op.proto.frontend_attributes
-
-
-def _is_wrapper(op: Op) -> bool:
-    return op.opcode in ("fusion", "async-start", "call") and any(b.ops for b in op.called[:1])
-
-
-def _flatten(wrapper: Op, operands: list[Op], body: list[Op]) -> Op:
-    """Adds the ops inside to `body`, with `operands` for parameters, and returns the root."""
-    inner = wrapper.called[0]
-    by_shape = defaultdict(list)
-    for operand in operands:
-        by_shape[operand.shape[:2]].append(operand)
-    copies: dict[Op, Op] = {}
-    for op in inner.ops:
-        given = [copies.get(operand, operand) for operand in op.operands]
-        if op.opcode != "parameter":
-            if _is_wrapper(op):
-                copies[op] = _flatten(op, given, body)
-            else:
-                copies[op] = op.reading(given)
-                body.append(copies[op])
-        elif op.proto.opcode and 0 <= op.proto.parameter_number < len(operands):
-            copies[op] = operands[op.proto.parameter_number]
-        elif alike := by_shape[op.shape[:2]]:  # A profile's table does not number its parameters.
-            copies[op] = min(alike, key=lambda operand: operand.shape != op.shape)
-            alike.remove(copies[op])
-    return copies.get(inner.root, inner.root)
-
-
 def synchronous(start: Op) -> Op:
-    """The op that would do the same at once. A start also holds its operands, and flags."""
+    """Returns the op that does the work of an asynchronous start at once.
+
+    Besides its results, a start's shapes hold its operands and some scalar flags. They are removed.
+    """
     op = start.reading(start.operands)
     op.opcode = start.opcode.removesuffix("-start")
     if op.opcode == "copy":
         op.shapes = start.shapes[:1]
     elif op.opcode != "all-reduce":
-        count = sum(len(operand.shapes) for operand in start.operands)
-        op.shapes = tuple(shape for shape in start.shapes[count:] if shape.dims)
+        operand_arrays = sum(len(operand.shapes) for operand in start.operands)
+        op.shapes = tuple(shape for shape in start.shapes[operand_arrays:] if shape.dims)
     return op
+
+
+def _prominence(op: Op) -> tuple[int, float]:
+    return _opcode_prominence(op.opcode), op.bytes
+
+
+@cache
+def _opcode_prominence(opcode: str) -> int:
+    """Returns a rank that is higher for opcodes that say more about their kernel."""
+    if opcode in MATMULS:
+        return 4
+    if opcode in COLLECTIVES:
+        return 3
+    if opcode.startswith(_NOTABLE_PREFIXES):
+        return 2
+    if opcode in FREE or opcode in ("broadcast", "convert", "reshape"):
+        return 0
+    return 1
+
+
+def _is_small_call(op: Op) -> bool:
+    """Says whether the CPU's compiler made one kernel of the op, as of a loop that does little."""
+    return b"xla_cpu_small_call" in op.proto.frontend_attributes
+
+
+def _is_wrapper(op: Op) -> bool:
+    """Says whether the op only holds other ops, which do its work."""
+    if op.opcode not in ("fusion", "async-start", "call") or not op.called:
+        return False
+    return bool(op.called[0].ops)
+
+
+def _unwrap(kernel: Kernel) -> None:
+    """Gives the kernel of a wrapper the ops inside it, with their inputs and outputs."""
+    wrapper = kernel.op
+    kernel.body = []
+    root = _flatten(wrapper, wrapper.operands, kernel.body)
+    inside = set(kernel.body)
+    inputs = [operand for op in kernel.body for operand in op.operands if operand not in inside]
+    kernel.reads = list(dict.fromkeys([*inputs, *wrapper.operands]))
+    results = root.operands if root.opcode == "tuple" else [root]
+    kernel.outputs = [op for op in dict.fromkeys(results) if op in inside]
+
+    # Only the wrapper's shapes are sure to say in which memory and layout the outputs are put.
+    output_dims = [output.shape.dims for output in kernel.outputs]
+    wrapper_dims = [shape.dims for shape in wrapper.shapes]
+    if output_dims == wrapper_dims and not kernel.is_async:
+        for output, shape in zip(kernel.outputs, wrapper.shapes, strict=True):
+            output.shapes = (shape,)
+
+
+def _flatten(wrapper: Op, operands: list[Op], body: list[Op]) -> Op:
+    """Copies a wrapper's ops into `body`, with `operands` for parameters. Returns the root."""
+    inner = wrapper.called[0]
+    unmatched = defaultdict(list)
+    for operand in operands:
+        unmatched[operand.shape.dtype, operand.shape.dims].append(operand)
+
+    copies: dict[Op, Op] = {}
+    for op in inner.ops:
+        if op.opcode != "parameter":
+            inputs = [copies.get(operand, operand) for operand in op.operands]
+            if _is_wrapper(op):
+                copies[op] = _flatten(op, inputs, body)
+            else:
+                copies[op] = op.reading(inputs)
+                body.append(copies[op])
+        elif op.proto.opcode and 0 <= op.proto.parameter_number < len(operands):
+            copies[op] = operands[op.proto.parameter_number]
+        else:
+            # A profile's table does not number its parameters. So one takes the first operand of
+            # its type and sizes that is left, and by preference one in its layout too.
+            candidates = unmatched[op.shape.dtype, op.shape.dims]
+            if candidates:
+                copies[op] = min(candidates, key=lambda operand: operand.shape != op.shape)
+                candidates.remove(copies[op])
+    return copies.get(inner.root, inner.root)

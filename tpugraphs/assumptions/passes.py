@@ -7,11 +7,17 @@ from tpugraphs.assumptions.entries import by_platform, fact, guess, rule
 
 @dataclass(frozen=True)
 class PassAssumptions:
-    """The rules of our passes, and their limits."""
+    """The rules of our compiler passes, and the limits within which they apply."""
 
     # Simplification.
     merges_repeated_ops: bool = rule(
         True, "Ops that compute the same value are computed once.", xla_pass="HloCSE"
+    )
+    most_merge_candidates: int = guess(
+        8,
+        "ops",
+        "To find a repeated op, its attributes are compared with those of at most this many "
+        "earlier ops that have the same opcode, shapes and operands.",
     )
     reassociates_all_reduces: bool = rule(
         True,
@@ -42,17 +48,20 @@ class PassAssumptions:
     largest_folded_constant: int = guess(
         1024,
         "elements",
-        "An op on constants is computed while compiling if its result is no larger.",
+        "An op on constants is computed while compiling if its result is at most this large.",
     )
     longest_convolution_tail: int = guess(
-        64, "ops", "A convolution's layout is followed through so many elementwise ops to a result."
+        64,
+        "ops",
+        "A result takes a convolution's layout if a search back through its elementwise ops "
+        "finds the convolution within this many ops.",
     )
 
     # Fusion.
     fuses_around_matmuls: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=True),
         "A matmul takes in its cheap inputs, its elementwise tail and its first reductions. "
-        "Otherwise it is a library call, which takes in only views and widenings.",
+        "Where this is off, a matmul is a library call, which takes in only views and widenings.",
         xla_pass="InstructionFusion",
     )
     fuses_dequantisation: bool = rule(
@@ -60,19 +69,57 @@ class PassAssumptions:
         "A library matmul also takes in the scales and zero points of quantised weights.",
         xla_pass="GemmFusion",
     )
+    widest_dequantised_bits: int = guess(
+        8,
+        "bits",
+        "Fusion takes a matmul's scaled operand for quantised if its elements are at most this "
+        "wide.",
+    )
     fuses_siblings: bool = rule(
         True, "Kernels that read the same array become one.", xla_pass="MultiOutputFusion"
     )
     longest_fused_chain: int = guess(
-        200, "ops", "A longer chain of cheap ops is stored, and not computed again by each user."
+        200,
+        "ops",
+        "A chain of cheap ops that is longer than this is stored, and not computed again by each "
+        "user.",
     )
-    largest_fusion: int = guess(800, "ops", "No further op joins a larger kernel.")
-    most_fused_inputs: int = guess(16, "arrays", "A chain of cheap ops that reads more is stored.")
+    largest_fusion: int = guess(
+        800, "ops", "No further op joins a kernel that is larger than this."
+    )
+    most_fused_inputs: int = guess(
+        16, "arrays", "A chain of cheap ops that reads more arrays than this is stored."
+    )
     least_fused_saving: float = guess(
         1.1,
         "ratio",
-        "An op joins the kernel that makes its inputs if those are so much larger than its result.",
+        "A cheap op joins the kernel that makes its inputs if their bytes exceed its result's by "
+        "more than this factor.",
         source="It was set with the published measurements in view, and no fit moves it.",
+    )
+    fused_relayout_input_share: float = guess(
+        0.5,
+        "share",
+        "A reshape that parts neighbouring elements is fused if the cheap ops before it read at "
+        "most this share of its bytes. If they read more, it is a kernel of its own.",
+    )
+
+    # Element types that the vector unit lacks.
+    complex_op_factor: float = guess(
+        4,
+        "ratio",
+        "An elementwise op on complex numbers costs this many times one on real numbers.",
+        source="The product of two complex numbers takes four real products.",
+    )
+    double_width_op_factor: float = guess(
+        2, "ratio", "An elementwise op on 64-bit elements costs this many times one on 32 bits."
+    )
+    f64_ops_follow_peak_rate: bool = fact(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "",
+        "An elementwise op on f64 is slower than on f32 by at least the ratio of the device's peak "
+        "rates, since some cards have hardly any units for f64.",
+        source="NVIDIA's data sheets.",
     )
 
     # Memory and overlap.
@@ -90,14 +137,14 @@ class PassAssumptions:
     on_chip_array_share: float = guess(
         0.25,
         "share",
-        "One array may take so much of the chip's own memory, and all such arrays twice as "
-        "much. Kernels need the rest.",
+        "An array that stays on the chip may take this share of the chip's own memory, and all "
+        "such arrays together twice as much. Kernels need the rest.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
     longest_stay_on_chip: int = guess(
         16,
         "kernels",
-        "An array stays on the chip only if its last reader comes within so many kernels.",
+        "An array stays on the chip only if its last reader comes within this many kernels.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
     overlaps_transfers: bool = rule(
@@ -107,20 +154,24 @@ class PassAssumptions:
     )
     pipelines_transfers: bool = rule(
         True,
-        "A loop's round moves the weights of the next round, and the results of the last.",
+        "A loop's round moves the weights of the next round, and the results of the round before.",
         xla_pass="CollectivePipeliner",
     )
     splits_collective_matmuls: bool = rule(
         True,
-        "A matmul begins on the first parts of a gather, and a sum on a matmul's first parts.",
+        "A matmul begins on the first parts that an all-gather or all-reduce brings, and a "
+        "reduce-scatter or all-reduce on the first parts of a matmul's result.",
         xla_pass="SpmdPartitioner's windowed einsum",
     )
     weights_fetched_ahead: int = guess(
         2,
         "arrays",
-        "So many weights may have arrived before they are needed.",
+        "At most this many transfers of weights may have arrived before they are needed.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
     small_transfer_bytes: int = guess(
-        4096, "bytes", "A smaller transfer slips in between the packets of others."
+        4096,
+        "bytes",
+        "A collective that is smaller than this waits for no link, since it slips in between the "
+        "packets of others.",
     )

@@ -1,24 +1,33 @@
-"""The most memory that a schedule holds at once, from the lifetimes of its buffers."""
+"""Finds the most memory that a schedule holds at once, from the live ranges of its buffers.
+
+This stands for XLA's HloAliasAnalysis and HeapSimulator, with no loss to fragmentation.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from tpugraphs.compiler import opcodes
-from tpugraphs.compiler.simplify import changed_places
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.tiles import stored_bytes
 from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import FREE, MATMULS, Kernel, Schedule
-from tpugraphs.xla.program import Op
+from tpugraphs.xla.program import Op, changed_loop_state
 from tpugraphs.xla.shapes import Shape
 
+# A kernel that has only these ops may write its results over its inputs.
 _IN_PLACE = {*opcodes.ELEMENTWISE, *opcodes.UPDATES, *FREE, "broadcast", "reduce", "all-reduce"}
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """It holds the array of `op` whose number is `leaf`."""
+    """The memory of one array.
+
+    Attributes:
+        size: the bytes that it takes of the device's main memory, with padding.
+        op: the op that makes the array.
+        leaf: the array's index among the shapes of that op.
+    """
 
     size: float
     op: Op
@@ -26,16 +35,19 @@ class Buffer:
 
     @property
     def shape(self) -> Shape:
+        """The array's shape."""
         return self.op.shapes[self.leaf]
 
 
 @dataclass
 class Usage:
-    """Of a device's memory, over one call.
+    """The use of a device's memory over one call.
 
     Attributes:
+        peak: the most bytes in use at once.
         alive: the buffers at the peak. The compiler may hold more besides.
         levels: the bytes in use while each kernel runs.
+        arguments: the program's parameters.
         donated: the numbers of the `arguments` whose memory the program may reuse.
     """
 
@@ -47,136 +59,232 @@ class Usage:
 
 
 class Buffers:
-    """Which memory each op's arrays lie in. Tuples, views and unchanged loop state share theirs.
+    """Tells which memory each op's arrays lie in.
 
-    `scale` makes each array so many times as large, to see what that would change.
+    Tuples, views and the state that a loop leaves unchanged share the buffers of their operands.
+
+    Args:
+        device: the device, which decides how arrays are padded.
+        scale: gives a factor for the size of an array, from its op and its leaf. It serves to see
+            what a change of sizes would do to the peak.
     """
 
     def __init__(self, device: Device, scale: Callable[[Op, int], float] | None = None) -> None:
-        self._device, self._scale = device, scale
-        self._of: dict[Op, tuple[Buffer, ...]] = {}
-        self.made: dict[Op, list[Buffer]] = {}
+        self._device = device
+        self._scale = scale
+        self._by_op: dict[Op, tuple[Buffer, ...]] = {}
+        self._allocated_by: dict[Op, list[Buffer]] = {}
 
     def __call__(self, op: Op) -> tuple[Buffer, ...]:
-        if op not in self._of:
-            for each in depth_first([op], lambda op: (x for x in _viewed(op) if x not in self._of)):
-                self._of[each] = self._find(each)
-        return self._of[op]
+        """Returns the buffers that hold the op's arrays."""
+        if op not in self._by_op:
+            for unassigned in depth_first([op], self._unassigned_operands):
+                self._by_op[unassigned] = self._assign(unassigned)
+        return self._by_op[op]
 
     def read_by(self, kernel: Kernel) -> set[Buffer]:
+        """Returns the buffers that hold the kernel's inputs."""
         return {buffer for op in kernel.reads for buffer in self(op)}
 
     def made_by(self, kernel: Kernel) -> list[Buffer]:
+        """Returns the new buffers that the kernel's results need."""
+        made: list[Buffer] = []
         for op in kernel.writes:
-            self(op)
-        return [buffer for op in kernel.writes for buffer in self.made.get(op, ())]
+            self(op)  # This assigns the op's buffers, if it has none yet.
+            made += self._allocated_by.get(op, ())
+        return made
 
-    def _find(self, op: Op) -> tuple[Buffer, ...]:
+    def _unassigned_operands(self, op: Op) -> Iterator[Op]:
+        return (operand for operand in _aliased_operands(op) if operand not in self._by_op)
+
+    def _assign(self, op: Op) -> tuple[Buffer, ...]:
+        """Returns the buffers for an op whose aliased operands have theirs."""
         if op.opcode == "get-tuple-element":
-            return self._of[op.operands[0]][op.offset : op.offset + len(op.shapes)]
-        given = tuple(buffer for operand in _viewed(op) for buffer in self._of[operand])
-        if op.opcode in FREE and op.operands:  # Any further operands only say when it is ready.
-            return given if op.opcode in ("tuple", "opt-barrier") else given[: len(op.shapes)]
+            of_tuple = self._by_op[op.operands[0]]
+            return of_tuple[op.offset : op.offset + len(op.shapes)]
+        operands = _aliased_operands(op)
+        aliased = tuple(buffer for operand in operands for buffer in self._by_op[operand])
+        if op.opcode in FREE and op.operands:
+            if op.opcode in ("tuple", "opt-barrier"):
+                return aliased
+            return aliased[: len(op.shapes)]  # Any further operands only say when it is ready.
         if op.opcode.endswith("-start"):  # Its operands must last until it is done.
-            return given
-        sizes = (0 if each.space else stored_bytes(each, self._device) for each in op.shapes)
-        own = [Buffer(size, op, leaf) for leaf, size in enumerate(sizes)]
-        if self._scale:
-            for buffer in own:
-                buffer.size *= self._scale(op, buffer.leaf)
-        if op.opcode == "while" and len(given) == len(own):
+            return aliased
+
+        buffers = [self._new_buffer(op, leaf) for leaf in range(len(op.shapes))]
+        if op.opcode == "while" and len(aliased) == len(buffers):
             for leaf in _unchanged_leaves(op):
-                own[leaf] = given[leaf]
-        self.made[op] = [buffer for buffer in own if buffer not in given] if given else own
-        return tuple(own)
+                buffers[leaf] = aliased[leaf]
+        self._allocated_by[op] = [buffer for buffer in buffers if buffer not in aliased]
+        return tuple(buffers)
+
+    def _new_buffer(self, op: Op, leaf: int) -> Buffer:
+        shape = op.shapes[leaf]
+        is_in_main_memory = not shape.space
+        size = stored_bytes(shape, self._device) if is_in_main_memory else 0
+        if self._scale:
+            size *= self._scale(op, leaf)
+        return Buffer(size, op, leaf)
 
 
 def usage_of(
     schedule: Schedule, arguments: list[Op], donated: Collection[int], buffers: Buffers
 ) -> Usage:
-    """Arguments, results and temporaries. A donated argument is freed after its last use."""
-    freed = {b for op in arguments if op.proto.parameter_number in donated for b in buffers(op)}
+    """Returns the memory that a program's arguments, constants, results and temporaries take.
+
+    A donated argument is freed after its last use.
+    """
+    held: list[Buffer] = []
+    freeable: set[Buffer] = set()
+    for argument in arguments:
+        held += buffers(argument)
+        if argument.proto.parameter_number in donated:
+            freeable.update(buffers(argument))
     reads = dict.fromkeys(op for kernel in schedule.walk() for op in kernel.reads)
-    held = [buffer for op in arguments for buffer in buffers(op)]
     held += [Buffer(op.bytes, op) for op in reads if op.opcode == "constant" and op.shape.dims]
-    found = _growth(schedule, buffers, freed, held, sum(buffer.size for buffer in held), None)
-    found.arguments, found.donated = arguments, donated
-    return found
+
+    simulator = _HeapSimulator(buffers)
+    peak = simulator.run(schedule, _total_size(held), held, freeable, is_entry=True)
+    return Usage(peak.level, peak.alive, simulator.levels, arguments, donated)
 
 
-def _growth(
-    schedule: Schedule,
-    buffers: Buffers,
-    freeable: set[Buffer],
-    held: list[Buffer],
-    level: float,
-    outer: Usage | None,
-) -> Usage:
-    """From the `level` at its start. A loop's body puts its results in the loop's memory."""
-    reads = [buffers.read_by(kernel) for kernel in schedule.kernels]
-    uses = Counter(buffer for read in reads for buffer in read)
-    results, found = set(buffers(schedule.root)), Usage(level, [], outer.levels if outer else {})
-    # Each that is born, and again when it dies. The peak is a place in this list.
-    events, at_peak, changes = [*held], len(held), list[Buffer]()
-    for kernel, read in zip(schedule.kernels, reads, strict=True):
-        made = [each for each in buffers.made_by(kernel) if not (outer and each in results)]
-        freeable.update(made)
-        for buffer in read:
-            uses[buffer] -= 1
-        dying = {b for b in read if not uses[b] and b in freeable and b not in results}
-        level += sum(buffer.size for buffer in made)
-        events += made
-        reused = _reused(dying & _overwritable(kernel, buffers), made) if dying and made else []
-        found.levels[kernel] = now = level - sum(buffer.size for buffer in reused)
-        inner = (_growth(each, buffers, set(), [], now, found) for each in kernel.called)
-        highest = max(inner, key=lambda each: each.peak, default=None)
-        if (most := highest.peak if highest else now) > found.peak:
-            found.peak, at_peak = most, len(events)
-            changes = reused + (highest.alive if highest else [])
-        events += (dead := [b for b in (*dying, *made) if not uses[b] and b not in results])
-        level -= sum(buffer.size for buffer in dead)
-    counts = Counter([*events[:at_peak], *changes])
-    found.alive = [buffer for buffer, count in counts.items() if count == 1 and buffer.size]
-    return found
+@dataclass(slots=True)
+class _Peak:
+    """The most bytes in use during one schedule, and that schedule's buffers at the time."""
+
+    level: float
+    alive: list[Buffer]
 
 
-def _reused(spare: set[Buffer], made: list[Buffer]) -> list[Buffer]:
-    """Those whose places the new ones take."""
-    wanted, taken = Counter(buffer.size for buffer in made), []
-    for buffer in sorted(spare, key=lambda each: (each.op.name, each.leaf)):
-        if wanted[buffer.size]:
-            wanted[buffer.size] -= 1
-            taken.append(buffer)
-    return taken
+class _HeapSimulator:
+    """Allocates and frees buffers kernel by kernel.
+
+    Attributes:
+        levels: the bytes in use while each kernel runs, for all schedules so far.
+    """
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.levels: dict[Kernel, float] = {}
+        self._buffers = buffers
+
+    def run(
+        self,
+        schedule: Schedule,
+        level: float,
+        held: list[Buffer],
+        freeable: set[Buffer],
+        *,
+        is_entry: bool,
+    ) -> _Peak:
+        """Returns the peak of a schedule.
+
+        Args:
+            schedule: the kernels to run.
+            level: the bytes in use at its start.
+            held: the buffers that it holds at its start.
+            freeable: those of them that it may free. The buffers that it makes are added.
+            is_entry: whether it is the program's entry. The body of a loop or a branch needs no
+                memory for its results, since it puts them into its caller's.
+        """
+        reads = [self._buffers.read_by(kernel) for kernel in schedule.kernels]
+        uses_left = Counter(buffer for inputs in reads for buffer in inputs)
+        results = set(self._buffers(schedule.root))
+        # To copy the live buffers at each new peak would take quadratic time. So the log lists a
+        # buffer when it is allocated and again when it is freed, and a peak is a length of the log.
+        log = list(held)
+        peak_level = level
+        peak_log_length = len(log)
+        peak_extras: list[Buffer] = []  # These are overwritten at the peak, or alive in a callee.
+
+        for kernel, inputs in zip(schedule.kernels, reads, strict=True):
+            made = self._buffers.made_by(kernel)
+            if not is_entry:
+                made = [buffer for buffer in made if buffer not in results]
+            freeable.update(made)
+            level += _total_size(made)
+            log += made
+
+            for buffer in inputs:
+                uses_left[buffer] -= 1
+            last_used = {buffer for buffer in inputs if not uses_left[buffer]}
+            dying = (last_used & freeable) - results
+            overwritten = self._overwritten(kernel, dying, made)
+            self.levels[kernel] = level - _total_size(overwritten)
+
+            within_kernel = self._peak_within(kernel)
+            if within_kernel.level > peak_level:
+                peak_level = within_kernel.level
+                peak_log_length = len(log)
+                peak_extras = overwritten + within_kernel.alive
+
+            unused = [buffer for buffer in made if not uses_left[buffer] and buffer not in results]
+            freed = [*dying, *unused]
+            log += freed
+            level -= _total_size(freed)
+
+        mentions = Counter(log[:peak_log_length] + peak_extras)
+        alive = [buffer for buffer, count in mentions.items() if count == 1 and buffer.size]
+        return _Peak(peak_level, alive)
+
+    def _peak_within(self, kernel: Kernel) -> _Peak:
+        """Returns the highest peak of the schedules that a kernel calls, or else its own level."""
+        level = self.levels[kernel]
+        if not kernel.called:
+            return _Peak(level, [])
+        peaks = [self.run(inner, level, [], set(), is_entry=False) for inner in kernel.called]
+        return max(peaks, key=lambda peak: peak.level)
+
+    def _overwritten(self, kernel: Kernel, dying: set[Buffer], made: list[Buffer]) -> list[Buffer]:
+        """Returns the dying inputs of a kernel whose memory a result of the same size takes."""
+        if not dying or not made:
+            return []
+        candidates = dying & self._overwritable(kernel)
+        wanted_sizes = Counter(buffer.size for buffer in made)
+        overwritten = []
+        for buffer in sorted(candidates, key=lambda buffer: (buffer.op.name, buffer.leaf)):
+            if wanted_sizes[buffer.size]:
+                wanted_sizes[buffer.size] -= 1
+                overwritten.append(buffer)
+        return overwritten
+
+    def _overwritable(self, kernel: Kernel) -> set[Buffer]:
+        """Returns the inputs that a kernel may write over, which a matmul's operands never are."""
+        if _works_in_place(kernel):
+            return self._buffers.read_by(kernel)
+        if len(kernel.body) < 2 or kernel.hero.opcode not in MATMULS:
+            return set()
+        body = set(kernel.body)
+        out_of_place = (op for op in kernel.body if op.opcode not in _IN_PLACE)
+        needed = depth_first(out_of_place, lambda op: op.operands if op in body else ())
+        preserved = {buffer for op in needed if op not in body for buffer in self._buffers(op)}
+        return self._buffers.read_by(kernel) - preserved
 
 
-def _overwritable(kernel: Kernel, buffers: Buffers) -> set[Buffer]:
-    """What its results may take the place of. That is never what a matmul multiplies."""
-    if _works_in_place(kernel):
-        return buffers.read_by(kernel)
-    if len(kernel.body) < 2 or kernel.hero.opcode not in MATMULS:
-        return set()
-    body = {*kernel.body}
-    moved = (op for op in kernel.body if op.opcode not in _IN_PLACE)
-    kept = {*depth_first(moved, lambda op: op.operands if op in body else ())} - body
-    return buffers.read_by(kernel) - {buffer for op in kept for buffer in buffers(op)}
+def _total_size(buffers: list[Buffer]) -> float:
+    return sum([buffer.size for buffer in buffers])
 
 
 def _works_in_place(kernel: Kernel) -> bool:
+    """Says whether the kernel may write over any of its inputs."""
     if kernel.op.opcode in ("while", "ragged-all-to-all") or opcodes.reused_operands(kernel.op):
         return True
-    is_update = any(opcodes.origin(op).opcode in opcodes.UPDATES for op in kernel.outputs)
-    return is_update or (bool(kernel.body) and all(op.opcode in _IN_PLACE for op in kernel.body))
+    if any(opcodes.origin(op).opcode in opcodes.UPDATES for op in kernel.outputs):
+        return True
+    return bool(kernel.body) and all(op.opcode in _IN_PLACE for op in kernel.body)
 
 
-def _viewed(op: Op) -> list[Op]:
-    is_view = op.opcode in FREE or op.opcode == "while" or op.opcode.endswith("-start")
-    return op.operands if is_view else []
+def _aliased_operands(op: Op) -> list[Op]:
+    """Returns the operands whose buffers the op may share."""
+    is_alias = op.opcode in FREE or op.opcode == "while" or op.opcode.endswith("-start")
+    return op.operands if is_alias else []
 
 
 def _unchanged_leaves(loop: Op) -> Iterator[int]:
+    """Yields the indices of the arrays that a loop's body hands on as they came."""
     root = loop.called[0].root
-    changed = set(changed_places(root))
-    for place, op in enumerate(root.operands if root.opcode == "tuple" else ()):
-        if place not in changed:
-            yield from range(op.offset, op.offset + len(op.shapes))
+    if root.opcode != "tuple":
+        return
+    changed = changed_loop_state(root)
+    for index, element in enumerate(root.operands):
+        if index not in changed:
+            yield from range(element.offset, element.offset + len(element.shapes))

@@ -1,9 +1,17 @@
 """The back end without a device's compiler: XLA's open partitioner, and then passes of our own.
 
-In turn, they simplify (merge repeated ops, make reduce-scatters, add the copies that layouts and
-undonated arguments need), fuse (a matmul takes in cheap inputs, its elementwise tail and its first
-reductions), schedule (first what frees memory), follow each buffer's lifetime, and overlap
-transfers. If memory is short, sharded weights are gathered anew for each use.
+Each pass names the XLA passes that it stands for. They run in this order:
+
+1. `simplify.py` drops and merges needless ops, and has `collectives.py` make reduce-scatters.
+2. `offloading.py` finds the arrays in the host's memory, and adds their transfers.
+3. `copies.py` adds the copies that layouts and undonated arguments need.
+4. `fusion.py` makes kernels. A matmul takes in cheap inputs, its elementwise tail and its first
+   reductions.
+5. `scheduling.py` orders the kernels, with those first that free memory.
+6. `memory.py` follows each buffer's live range. If memory is short, sharded weights are gathered
+   anew for each use, and steps 4 to 6 run again.
+7. `scheduling.py` keeps small arrays on the chip.
+8. `overlap.py` decides which transfers run beside other work.
 """
 
 import tempfile
@@ -11,16 +19,19 @@ import time
 from concurrent.futures import wait
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from tpugraphs.base.children import Child, ChildError
 from tpugraphs.base.errors import warn
 from tpugraphs.compiler.backend import COMPILER_SECONDS, Route, Source, blaming_xla
+from tpugraphs.compiler.collectives import regathered
+from tpugraphs.compiler.copies import with_copies
 from tpugraphs.compiler.fusion import fused
 from tpugraphs.compiler.memory import Buffers, Usage, usage_of
+from tpugraphs.compiler.offloading import offloaded
 from tpugraphs.compiler.overlap import overlap_transfers
 from tpugraphs.compiler.scheduling import keep_on_chip, scheduled
-from tpugraphs.compiler.simplify import regathered, simplified
+from tpugraphs.compiler.simplify import simplified
+from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla import messages, protos
 from tpugraphs.xla.attributes import MOVES_TO, ON_HOST, placement_of, runs_on_host
@@ -29,53 +40,92 @@ from tpugraphs.xla.internals import compilers
 from tpugraphs.xla.kernels import Schedule
 from tpugraphs.xla.program import Body, read_program
 
-# The partitioner drops an op's frontend attributes, but keeps its name.
+# The partitioner drops an op's frontend attributes, but keeps its name. So a prefix of the name
+# carries the mark of an op that runs on the host.
 _HOST_PREFIX = b"tpugraphs_on_host/"
+_POLL_SECONDS = 0.03  # This is short beside the time that partitioning takes.
 
 
 class PredictedBackend:
+    """A `Backend` that predicts the kernels which a device's compiler would make."""
+
     route: Route = "predicted"
 
-    def compile(self, module: Any, devices: int, cluster: Slice) -> Source:
+    def compile(self, module: protos.HloModuleProto, devices: int, cluster: Slice) -> Source:
+        """Returns one device's share of a module that is sharded over so many devices."""
         if devices == 1:
             return Source(module, None, 1)
-        for op in instructions_of(module):
-            if placement := placement_of(op):  # As on a TPU. JAX's own mark cannot be partitioned.
-                op.custom_call_target, op.has_side_effect = MOVES_TO[placement], False
-            elif runs_on_host(op):
-                op.metadata.op_name = _HOST_PREFIX + op.metadata.op_name
-        module = _partitioned(module, devices)
-        for op in instructions_of(module):
-            if _HOST_PREFIX in op.metadata.op_name:
-                op.frontend_attributes = ON_HOST
-        return Source(module, None, devices)
+        _protect_host_marks(module)
+        partitioned = _partitioned(module, devices)
+        _restore_host_marks(partitioned)
+        return Source(partitioned, None, devices)
 
     def schedule(self, source: Source, cluster: Slice) -> tuple[Schedule, Usage]:
-        _undo_fusions(source, cluster)
-        program, device = read_program(source.module, inline=True), cluster.device
+        """Returns one device's kernels in their order, and the memory that they hold."""
+        if source.compiled_for:
+            warn(
+                f"The program was compiled for a {source.compiled_for.upper()}, whose compiler may "
+                f"have widened its types or rewritten it. For {cluster}, give it before it is "
+                "compiled."
+            )
+        _undo_fusions(source.module)
+        program = read_program(source.module, inline=True)
+        device = cluster.device
         assumed = device.assumptions
 
-        def planned(entry: Body) -> tuple[Schedule, Usage]:
-            schedule = scheduled(fused(entry, assumed), device)
-            return schedule, usage_of(schedule, entry.parameters, program.donated, Buffers(device))
-
-        schedule, usage = planned(entry := simplified(program, assumed))
-        # Weights are kept from the forward pass for the backward, unless memory is short.
-        if (
-            assumed.regathers_weights
-            and usage.peak > device.memory_bytes
-            and (leaner := regathered(entry))
-        ):
-            schedule, usage = min((schedule, usage), planned(leaner), key=lambda x: x[1].peak)
+        entry = simplified(program.entry, assumed)
+        entry = offloaded(entry)
+        entry = with_copies(entry, program.donated, assumed)
+        schedule, usage = _planned_to_fit(entry, program.donated, device)
         if assumed.keeps_arrays_on_chip:
             keep_on_chip(schedule, device)
         if assumed.overlaps_transfers:
-            usage.peak += overlap_transfers(schedule, device.memory_bytes - usage.peak, assumed)
+            free_bytes = device.memory_bytes - usage.peak
+            usage.peak += overlap_transfers(schedule, free_bytes, assumed)
         return schedule, usage
 
 
-def _partitioned(module: Any, devices: int) -> Any:
-    """What follows partitioning is the CPU's own affair, and slow. So the child is ended there."""
+def _planned_to_fit(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:
+    """Keeps gathered weights from the forward pass for the backward, unless memory is short."""
+    schedule, usage = _planned(entry, donated, device)
+    if device.assumptions.regathers_weights and usage.peak > device.memory_bytes:
+        lean_entry = regathered(entry)
+        if lean_entry:
+            lean_schedule, lean_usage = _planned(lean_entry, donated, device)
+            if lean_usage.peak < usage.peak:
+                return lean_schedule, lean_usage
+    return schedule, usage
+
+
+def _planned(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:
+    """Fuses and orders the entry's ops, and finds the memory that they hold."""
+    schedule = scheduled(fused(entry, device.assumptions), device)
+    return schedule, usage_of(schedule, entry.parameters, donated, Buffers(device))
+
+
+def _protect_host_marks(module: protos.HloModuleProto) -> None:
+    """Puts the marks of host offloading into forms that survive the partitioner."""
+    for instruction in instructions_of(module):
+        placement = placement_of(instruction)
+        if placement:  # JAX's own mark cannot be partitioned, so it takes the form it has on a TPU.
+            instruction.custom_call_target = MOVES_TO[placement]
+            instruction.has_side_effect = False
+        elif runs_on_host(instruction):
+            instruction.metadata.op_name = _HOST_PREFIX + instruction.metadata.op_name
+
+
+def _restore_host_marks(module: protos.HloModuleProto) -> None:
+    for instruction in instructions_of(module):
+        if _HOST_PREFIX in instruction.metadata.op_name:
+            instruction.frontend_attributes = ON_HOST
+
+
+def _partitioned(module: protos.HloModuleProto, devices: int) -> protos.HloModuleProto:
+    """Returns the module after XLA's SpmdPartitioner, which the CPU's compiler runs in a child.
+
+    The rest of that compilation is slow, and matters only to a CPU. So the child is ended as soon
+    as it has dumped the partitioned module.
+    """
     with (
         tempfile.TemporaryDirectory(prefix="tpugraphs-") as folder,
         closing(Child()) as child,
@@ -84,33 +134,39 @@ def _partitioned(module: Any, devices: int) -> Any:
         job = child.submit(compilers.dump_partitioned, module.SerializeToString(), devices, folder)
         deadline = time.monotonic() + COMPILER_SECONDS
         while time.monotonic() < deadline:
-            has_ended = wait([job], 0.03).done
-            for path in Path(folder).glob(compilers.PARTITIONED):
-                found = messages.parse(
-                    protos.HloProto, path.read_bytes()
-                )  # None until it is whole.
-                if found and found.module.computations:
-                    return found.module
+            has_ended = bool(wait([job], _POLL_SECONDS).done)
+            partitioned = _dumped_module(Path(folder))
+            if partitioned is not None:
+                return partitioned
             if has_ended:
                 raise job.exception() or ChildError("it wrote no partitioned module")
         raise TimeoutError
 
 
-def _undo_fusions(source: Source, cluster: Slice) -> None:
-    if source.compiled_for:
-        warn(
-            f"The program was compiled for a {source.compiled_for.upper()}, whose compiler may "
-            f"have widened its types or rewritten it. For {cluster}, give it before it is compiled."
-        )
-    for instruction in instructions_of(source.module):
+def _dumped_module(folder: Path) -> protos.HloModuleProto | None:
+    """Returns the partitioned module in the folder, or None until its file is whole."""
+    for path in folder.glob(compilers.PARTITIONED):
+        dump = messages.parse(protos.HloProto, path.read_bytes())
+        if dump and dump.module.computations:
+            return dump.module
+    return None
+
+
+def _undo_fusions(module: protos.HloModuleProto) -> None:
+    """Turns another compiler's fusions and asynchronous ops into calls, as XLA's Defuser does.
+
+    The calls are then inlined, so that our own passes decide what fuses and what overlaps.
+    """
+    for instruction in instructions_of(module):
         if instruction.opcode == b"fusion":
             instruction.opcode = b"call"
         elif instruction.opcode in (b"async-start", b"async-update", b"async-done"):
             _make_synchronous(instruction)
 
 
-def _make_synchronous(instruction: Any) -> None:
-    """We decide what overlaps. Until it is done, its shape is (operands, result, state)."""
+def _make_synchronous(instruction: protos.Instruction) -> None:
+    """Makes an asynchronous op's start do all its work, and its later parts hand the result on."""
+    # Until the op is done, its shape is the tuple (operands, result, state).
     if instruction.opcode != b"async-done" and len(instruction.shape.tuple_shapes) > 1:
         instruction.shape.ParseFromString(instruction.shape.tuple_shapes[1])
     if instruction.opcode == b"async-start":

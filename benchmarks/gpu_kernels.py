@@ -129,9 +129,9 @@ def fusions_of(step: Workload) -> Workload:
     assert step.profile
     kept_timings = {}
     for kernel, timing in step.profile.timings.items():
-        if kernel not in step.kinds:
+        if kernel not in step.rows:
             continue
-        work = step.works[step.kinds[kernel]]
+        work = step.works[step.rows[kernel]]
         if not kernel.is_async and not work.unknown:
             kept_timings[kernel] = timing
     profile = replace(step.profile, seconds=None, timings=kept_timings, schedule=None)

@@ -208,13 +208,13 @@ class Plan(NamedTuple):
         """Returns the plan that a line of `PLANS` describes."""
         model_name, devices, mesh, *options = title.split()
         slice_name, _, slice_count = devices.partition("*")
-        cluster = slice_named(slice_name).times(int(slice_count or 1))
+        cluster = slice_named(slice_name).replicated(int(slice_count or 1))
         return cls(model_name, cluster, _parse_pairs(mesh.split(",")), _parse_pairs(options))
 
     @property
     def setup(self) -> Setup:
         """The plan's options and mesh, with all defaults filled in."""
-        model = LanguageModel.behind(MODELS[self.model_name].build)
+        model = LanguageModel.of(MODELS[self.model_name].build)
         assert model
         return model.setup(self.options | {"mesh": self.mesh})
 

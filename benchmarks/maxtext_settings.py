@@ -99,8 +99,8 @@ def maxtext_reading(worker: Worker, plan: Plan, *, is_traced: bool) -> Reading:
         "cluster": {
             "platform": cluster.device.platform,
             "device_kind": cluster.device.kinds[0],
-            "slices": cluster.size // cluster.joined,
-            "topology": [cluster.joined] if is_gpu else cluster.topology,
+            "slices": cluster.size // cluster.linked_devices,
+            "topology": [cluster.linked_devices] if is_gpu else cluster.topology,
             "devices_per_chip": cluster.device.devices_per_chip,
         },
         "sizes": plan.sizes if is_traced else None,

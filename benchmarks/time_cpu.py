@@ -34,7 +34,7 @@ from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.learning.training import Training, fitted
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
-from tpugraphs.timing.reports.evaluation import SMALLEST_JUDGED
+from tpugraphs.timing.reports.evaluation import SHORTEST_JUDGED_SECONDS
 
 NEW_PROGRAMS = 270
 NEW_SEED = 1  # Calibration generates its programs from another seed.
@@ -63,7 +63,7 @@ class Errors:
 
     def add(self, workload: Workload, kernel_seconds: np.ndarray, total_seconds: float) -> None:
         """Adds the errors of a prediction of one program. Very short kernels do not count."""
-        is_judged = workload.measured >= SMALLEST_JUDGED
+        is_judged = workload.measured >= SHORTEST_JUDGED_SECONDS
         self.kernels.extend(np.abs(kernel_seconds / workload.measured - 1)[is_judged])
         self.programs.append(abs(total_seconds / (workload.seconds or np.nan) - 1))
 

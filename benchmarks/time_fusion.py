@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.tpu_programs import recorded, v4_programs, v4_rows
 from tpugraphs.assumptions.table import default_assumptions
 from tpugraphs.cli.output import print_table
-from tpugraphs.compiler.fusion import fused
+from tpugraphs.compiler.fusion import fuse
 from tpugraphs.xla.kernels import COLLECTIVES, FREE, Kernel
 from tpugraphs.xla.program import Body, Op
 
@@ -36,13 +36,13 @@ def count_after_fusing_again(kernel: Kernel) -> int:
     """Returns the number of kernels into which our pass puts the ops of a real one."""
     copies = {op: Op(op.name, "parameter", op.shapes, [], op.proto) for op in kernel.reads}
     for op in kernel.body:
-        copies[op] = op.reading([copies[operand] for operand in op.operands])
+        copies[op] = op.with_operands([copies[operand] for operand in op.operands])
         if op.opcode == "bitcast":  # It was a reshape before the compiler chose layouts.
             copies[op].opcode = "reshape"
     results = [copies[op] for op in kernel.outputs]
     root = Op("results", "tuple", kernel.op.shapes, results, kernel.op.proto)
     body = Body("kernel", [*copies.values(), root], root)
-    return len(fused(body, default_assumptions("tpu")).kernels)
+    return len(fuse(body, default_assumptions("tpu")).kernels)
 
 
 def count_computing_ops(kernels: Sequence[Kernel]) -> int:

@@ -23,12 +23,12 @@ from benchmarks.goals import Figure, at_most, report
 from benchmarks.gpu_kernels import Part
 from tpugraphs.cli.output import print_table
 from tpugraphs.hardware.roofline import Roofline
-from tpugraphs.timing.model.choosing import model_for
 from tpugraphs.timing.learning.measurements import Measurements, by_device
 from tpugraphs.timing.learning.roofline_fit import refit
 from tpugraphs.timing.learning.task import Models
 from tpugraphs.timing.learning.training import Training, from_kernels
 from tpugraphs.timing.model import gpu_features
+from tpugraphs.timing.model.choosing import model_for
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
 
@@ -107,7 +107,7 @@ def _train_models(parts: Sequence[Part]) -> Models:
 
 
 def _fit_free_roofline(workloads: Sequence[Workload]) -> Roofline:
-    return refit(Roofline.expected("gpu"), Measurements(workloads).labels, _FREE_PRIOR_WIDTH)
+    return refit(Roofline.unfitted("gpu"), Measurements(workloads).labels, _FREE_PRIOR_WIDTH)
 
 
 def _fit_trees(workloads: Sequence[Workload], model: DeviceModel) -> lightgbm.Booster:

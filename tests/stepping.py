@@ -9,8 +9,8 @@ import numpy as np
 from tests import generated
 from tpugraphs.data.loading import as_lazy
 from tpugraphs.gnn import hosts
-from tpugraphs.gnn.hosts import own_rows
-from tpugraphs.gnn.optimising import first_moments
+from tpugraphs.gnn.hosts import local_rows
+from tpugraphs.gnn.optimising import initial_optimiser_state
 from tpugraphs.ranking.training.objective import RankingObjective
 from tpugraphs.ranking.training.recipe import read_recipe
 from tpugraphs.ranking.training.records import check_records
@@ -40,7 +40,7 @@ class Bench:
             checked = check_records(as_lazy(records), "train on", progress=False)
         self.task = RankingTask(checked, [], recipe, 0, self.model)
         self.weights = hosts.replicated(self.model.weights)
-        self.moments = hosts.replicated(first_moments(self.task.objective, self.weights))
+        self.moments = hosts.replicated(initial_optimiser_state(self.task.objective, self.weights))
 
     def samples(self, step=0):
         return [sample for device in self.task.inputs(step) for sample in device.samples]
@@ -51,9 +51,10 @@ class Bench:
         settings = self.recipe.training
         objective = RankingObjective(self.model.spec.network, settings.loss, 0.1, settings.dropout)
         (loss, scored), gradients = _gradients(objective, self.weights, batch, jax.random.key(0))
-        where = batch.where if isinstance(batch.where, np.ndarray) else own_rows(batch.where)
+        where = batch.where if isinstance(batch.where, np.ndarray) else local_rows(batch.where)
         lists = [
-            row[kept] for row, kept in zip(own_rows(scored.scores).mean(axis=1), where, strict=True)
+            row[kept]
+            for row, kept in zip(local_rows(scored.scores).mean(axis=1), where, strict=True)
         ]
         centred = np.concatenate([scores - scores.mean() for scores in lists])
         return Outcome(float(loss), centred, jax.device_get(gradients))

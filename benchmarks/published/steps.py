@@ -138,7 +138,7 @@ class Step(_Sizes):
             # Every recipe raises JAX's share of a card's memory, and the rows do not say how far.
             return HostSettings(1, {}).applied_to(slice_named(f"{self.device}:{self.chips}"))
         name = f"{self.device}:{self.topology}" if self.topology else self.device
-        return slice_named(name).times(self.slices)
+        return slice_named(name).replicated(self.slices)
 
     def plan(self, assumptions: Assumptions) -> Plan:
         """Returns its kernels, as our passes make them under this table."""

@@ -21,8 +21,8 @@ INT8 = {"weights": "int8", "matmuls": "int8"}
 
 
 def planned(device, mesh, model=LLAMA, slices=1, **options):
-    setup = LanguageModel.behind(model.build).setup(options | {"mesh": mesh})
-    return setup, slice_named(device).times(slices)
+    setup = LanguageModel.of(model.build).setup(options | {"mesh": mesh})
+    return setup, slice_named(device).replicated(slices)
 
 
 def settings_for(*args, **options):

@@ -112,7 +112,7 @@ class Oracle:
     """Stands in for the estimates: each is its sketch, with so many times the memory."""
 
     def __init__(self, device, factor, **given):
-        self.model, self.slice = LanguageModel.behind(LLAMA.build), slice_named(device)
+        self.model, self.slice = LanguageModel.of(LLAMA.build), slice_named(device)
         self.choices, self.factor = plans_for(self.model, given, self.slice, [self.slice]), factor
         self.candidates = [tg.Candidate(each) for each in self.choices]
         search.search(self, self, [len(self.choices)], self.model)
@@ -161,7 +161,7 @@ def test_the_partition_specs_are_those_of_the_program_that_was_estimated(monkeyp
 
     monkeypatch.setattr(jax, "make_mesh", make_mesh)
     names = {"jax": jax, "P": P}
-    setup = LanguageModel.behind(LLAMA.build).setup(CHOICE | {"mesh": MESH})
+    setup = LanguageModel.of(LLAMA.build).setup(CHOICE | {"mesh": MESH})
     exec(settings.partition_specs(setup), names)
     _, (weights, _, tokens, _), _ = LLAMA.build(names["mesh"], **CHOICE)
     assert tokens.sharding.spec == names["tokens"]

@@ -23,9 +23,9 @@ def test_build_has_the_signature_and_the_help_of_a_method():
 
 def test_a_pickled_partial_keeps_its_model_and_its_keywords():
     build = pickle.loads(pickle.dumps(partial(TINY.build, job="prefill", batch=2)))
-    language_model = LanguageModel.behind(build)
+    language_model = LanguageModel.of(build)
     assert language_model.model == TINY
-    assert language_model.bound == {"job", "batch"}
+    assert language_model.fixed_keywords == {"job", "batch"}
     assert language_model.defaults["batch"] == 2
     _, _, tokens = build(length=8)
     assert tokens == 16
@@ -33,6 +33,6 @@ def test_a_pickled_partial_keeps_its_model_and_its_keywords():
 
 def test_other_functions_and_a_fixed_mesh_leave_no_language_model_to_plan():
     mesh = tg.simulated_mesh(data=1)
-    assert LanguageModel.behind(lambda mesh=None: TINY.build(mesh)) is None
-    assert LanguageModel.behind(partial(TINY.build, mesh)) is None
-    assert LanguageModel.behind(partial(TINY.build, mesh=mesh)) is None
+    assert LanguageModel.of(lambda mesh=None: TINY.build(mesh)) is None
+    assert LanguageModel.of(partial(TINY.build, mesh)) is None
+    assert LanguageModel.of(partial(TINY.build, mesh=mesh)) is None

@@ -243,7 +243,7 @@ def test_a_sum_is_bound_by_the_links_that_a_device_has(name, count, bytes_a_seco
     [("gb200:72", 72), ("gb200:128", 64), ("gb200:144", 72), ("h100:12", 6), ("h100:64", 8)],
 )
 def test_cards_are_spread_evenly_over_their_hosts(name, joined):
-    assert slice_named(name).joined == joined
+    assert slice_named(name).linked_devices == joined
 
 
 def test_a_mesh_gets_a_slice_that_exists():

@@ -33,7 +33,7 @@ def estimated(model, job, device, mesh=None, **options):
 
 def held(model, mesh=None, **options):
     choice = {"job": "decode", "mesh": mesh or {"data": 1}, **options}
-    return serving_bytes(LanguageModel.behind(model.build).setup(choice))
+    return serving_bytes(LanguageModel.of(model.build).setup(choice))
 
 
 @pytest.mark.parametrize("device", ["tpu-v5e:2x2", "gpu-h100:4"])
@@ -77,7 +77,7 @@ def test_quantised_latent_experts_are_served_on_several_axes_at_once(job, device
 )
 def test_each_job_gets_the_mesh_that_people_use(model, device, options, expected):
     build = presets().get(model, model).build
-    axes = usual_mesh(LanguageModel.behind(build), options, slice_named(device))
+    axes = usual_mesh(LanguageModel.of(build), options, slice_named(device))
     assert {axis: size for axis, size in axes.items() if size > 1} == expected
 
 

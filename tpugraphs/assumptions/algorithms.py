@@ -34,7 +34,7 @@ class AlgorithmAssumptions:
         "s",
         "Looking up one row of a gather or a scatter takes this long. The coefficient `index` "
         "scales this time.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        source="It only centres the prior of the coefficient `index`, which is fitted.",
     )
     row_strip: float = parameter(
         4096,

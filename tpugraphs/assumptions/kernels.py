@@ -144,6 +144,22 @@ class KernelAssumptions:
     moving_ops: float = guess(
         0.5, "vector operations", "Slicing, padding or joining arrays costs this for each element."
     )
+    complex_op_factor: float = guess(
+        4,
+        "ratio",
+        "An elementwise op on complex numbers costs this many times one on real numbers.",
+        source="The product of two complex numbers takes four real products.",
+    )
+    double_width_op_factor: float = guess(
+        2, "ratio", "An elementwise op on 64-bit elements costs this many times one on 32 bits."
+    )
+    f64_ops_follow_peak_rate: bool = fact(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "",
+        "An elementwise op on f64 is slower than on f32 by at least the ratio of the device's peak "
+        "rates, since some cards have hardly any units for f64.",
+        source="NVIDIA's data sheets.",
+    )
     emulates_float16: bool = fact(
         by_platform(tpu=True, gpu=False, cpu=False),
         "",
@@ -287,7 +303,7 @@ class KernelAssumptions:
         "s",
         "A Pallas kernel waits this long from asking main memory for a block until its first byte "
         "arrives. The coefficient `fetch` scales this time.",
-        source="The usual latency of HBM. It was set with a report on small flash tiles in view.",
+        source="The usual latency of HBM. It only centres the prior of the coefficient `fetch`.",
     )
     shares_grids_among_cores: bool = fact(
         by_platform(tpu=False, gpu=True, cpu=False),

@@ -104,24 +104,6 @@ class PassAssumptions:
         "most this share of its bytes. If they read more, it is a kernel of its own.",
     )
 
-    # Element types that the vector unit lacks.
-    complex_op_factor: float = guess(
-        4,
-        "ratio",
-        "An elementwise op on complex numbers costs this many times one on real numbers.",
-        source="The product of two complex numbers takes four real products.",
-    )
-    double_width_op_factor: float = guess(
-        2, "ratio", "An elementwise op on 64-bit elements costs this many times one on 32 bits."
-    )
-    f64_ops_follow_peak_rate: bool = fact(
-        by_platform(tpu=False, gpu=True, cpu=False),
-        "",
-        "An elementwise op on f64 is slower than on f32 by at least the ratio of the device's peak "
-        "rates, since some cards have hardly any units for f64.",
-        source="NVIDIA's data sheets.",
-    )
-
     # Memory and overlap.
     keeps_arrays_on_chip: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),
@@ -137,8 +119,7 @@ class PassAssumptions:
     on_chip_array_share: float = guess(
         0.25,
         "share",
-        "An array that stays on the chip may take this share of the chip's own memory, and all "
-        "such arrays together twice as much. Kernels need the rest.",
+        "An array that stays on the chip may take this share of the chip's own memory.",
         source="It was set with the published measurements in view, and no fit moves it.",
     )
     on_chip_arrays: float = guess(

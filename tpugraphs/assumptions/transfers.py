@@ -23,7 +23,7 @@ class TransferAssumptions:
         "phases cannot keep every link busy.",
         width=by_platform(tpu=0.3, gpu=0, cpu=0),
         labels="kernels",
-        source="Published collectives.",
+        source="The prior's centre was set with the published collectives in view.",
     )
     hop_power: float = parameter(
         0.55,
@@ -32,7 +32,7 @@ class TransferAssumptions:
         "overlap.",
         width=by_platform(tpu=0.5, gpu=0, cpu=0),
         labels="kernels",
-        source="Published collectives.",
+        source="The prior's centre was set with the published collectives in view.",
     )
     second_pass_power: float = parameter(
         0.2,
@@ -41,7 +41,7 @@ class TransferAssumptions:
         "power.",
         width=by_platform(tpu=1.0, gpu=0, cpu=0),
         labels="kernels",
-        source="Published collectives.",
+        source="The prior's centre was set with the published collectives in view.",
     )
     permute_hops: float = parameter(
         0.25,
@@ -50,7 +50,7 @@ class TransferAssumptions:
         "it starts sooner than a ring.",
         width=by_platform(tpu=1.0, gpu=0, cpu=0),
         labels="kernels",
-        source="Published collectives.",
+        source="The prior's centre was set with the published collectives in view.",
     )
     within_chip_hops: float = guess(
         0.5,

@@ -116,7 +116,7 @@ def _usual_mesh(target: Target, conditions: Conditions) -> dict[str, int]:
     from tpugraphs.programs.transformer.builder import LanguageModel
     from tpugraphs.programs.transformer.usual_mesh import usual_mesh
 
-    model = LanguageModel.behind(targets.build_of(target.text))
+    model = LanguageModel.of(targets.build_of(target.text))
     assert model is not None
     cluster = conditions.cluster()
     with concerning(target.text):

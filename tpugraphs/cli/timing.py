@@ -82,7 +82,7 @@ def estimate(
 
     # Tracing a large program is slow, so every flag is checked first.
     if device:
-        slice_named(device).times(slices)
+        slice_named(device).replicated(slices)
     breakdown_keys = _breakdown_keys(by)
     if (measured is None) != (save_model is None):
         raise InputError("--measured SECONDS and --save-model DIR go together.")
@@ -127,11 +127,11 @@ def estimate(
 
 def _breakdown_keys(by: list[str] | None) -> list[str]:
     """Reads `--by`, whose keys may be parted by commas or given in several flags."""
-    from tpugraphs.timing.reports.diagnosis.blame import require_keys
+    from tpugraphs.timing.reports.diagnosis.blame import require_breakdown_keys
 
     keys = [key.strip() for listed in by or () for key in listed.split(",")]
     if keys:
-        require_keys(keys)
+        require_breakdown_keys(keys)
     return keys
 
 

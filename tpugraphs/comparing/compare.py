@@ -123,7 +123,7 @@ def compare(
     if measure and not executor:
         require_present(clusters[0])
 
-    language_model = LanguageModel.behind(build)
+    language_model = LanguageModel.of(build)
     may_search = mesh is None and not (measure or bounds_only or propose)
     searched_model = language_model if may_search else None
     if not (options or mesh is not None or propose or searched_model or len(clusters) > 1):
@@ -145,7 +145,7 @@ def compare(
         if searched_model:
             search(tiers, study, [len(group) for group in groups], searched_model)
         else:
-            tiers.bound()
+            tiers.set_lower_bounds()
             if measure:
                 tiers.measure(measure, check=check)
             elif not bounds_only:

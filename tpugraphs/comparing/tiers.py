@@ -40,7 +40,7 @@ from tpugraphs.data.profiles.timed_modules import write_timed_module
 from tpugraphs.programs.transformer.builder import LanguageModel
 from tpugraphs.timing.estimate import estimate_plan
 from tpugraphs.timing.reports.answer import Estimate
-from tpugraphs.timing.reports.budget import Budget, Units
+from tpugraphs.timing.reports.budget import Budget, JobUnits
 from tpugraphs.timing.time_model import TimeModel, device_model
 from tpugraphs.xla import messages, protos
 
@@ -77,7 +77,7 @@ class Tiers:
         self._model = model
         self._dispatch = dispatch
         self._budget = budget
-        self._language_model = LanguageModel.behind(study.build)
+        self._language_model = LanguageModel.of(study.build)
         self._traced: dict[int, Traced] = {}
         self._compiled: dict[int, Compiled] = {}
         self._checked: set[int] = set()  # These have run, and gave the right results.
@@ -88,7 +88,7 @@ class Tiers:
         """The candidates for which tracing was attempted. A search leaves most untried."""
         return [candidate for candidate in self.candidates if candidate.device]
 
-    def bound(self) -> None:
+    def set_lower_bounds(self) -> None:
         """Traces every candidate, which gives it lower bounds on its time and memory."""
         started = time.perf_counter()
         self._trace(range(len(self.candidates)))
@@ -143,13 +143,13 @@ class Tiers:
                     argument_elements=traced.argument_elements,
                     code=traced.code,
                 )
-                self._set_lower_bounds(number)
+                self._set_lower_bound_of(number)
 
-    def _set_lower_bounds(self, number: int) -> None:
+    def _set_lower_bound_of(self, number: int) -> None:
         traced = self._traced[number]
         cluster = self._cluster_of(number)
         model = device_model(self._model, cluster.device)
-        occupied = cluster.assuming(model.assumptions).holding(traced.devices)
+        occupied = cluster.assuming(model.assumptions).with_room_for(traced.devices)
         split = traced.demands.seconds(occupied, model.roofline)
         peak_bytes = traced.demands.held
         fits = False if peak_bytes > cluster.device.memory_bytes else None
@@ -228,12 +228,12 @@ class Tiers:
         plan = plan_of(source, cluster.assuming(model.assumptions))
         return estimate_plan(plan, model, self._units(number))
 
-    def _units(self, number: int) -> Units:
+    def _units(self, number: int) -> JobUnits:
         candidate = self.candidates[number]
         model_flops = None
         if self._language_model:
             model_flops = self._language_model.setup(candidate.choice).tokens.model_flops
-        return Units(self._budget, candidate.work, model_flops)
+        return JobUnits(self._budget, candidate.work, model_flops)
 
     # The third tier.
 
@@ -334,7 +334,7 @@ class Tiers:
             if number in self._compiled:
                 self._set_estimate(number)
             else:
-                self._set_lower_bounds(number)
+                self._set_lower_bound_of(number)
 
     # All tiers.
 

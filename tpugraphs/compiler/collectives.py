@@ -71,14 +71,14 @@ def regathered(entry: Body) -> Body | None:
         """Returns the op's copy. For a gathered argument, it adds new ops on each call."""
         if op not in gathered:
             return copies[op]
-        fresh_copy = op.reading([value_of(op.operands[0])])
+        fresh_copy = op.with_operands([value_of(op.operands[0])])
         ops.append(fresh_copy)
         return fresh_copy
 
     for op in entry.ops:
         if op not in gathered:
             values = {operand: value_of(operand) for operand in dict.fromkeys(op.operands)}
-            copies[op] = op.reading([values[operand] for operand in op.operands])
+            copies[op] = op.with_operands([values[operand] for operand in op.operands])
             ops.append(copies[op])
     root = value_of(entry.root)
     return Body(entry.name, ops, root) if len(ops) > len(entry.ops) else None

@@ -75,7 +75,7 @@ class _Chain:
     reads: list[Op]
 
 
-def fused(body: Body, assumed: Assumptions) -> Schedule:
+def fuse(body: Body, assumed: Assumptions) -> Schedule:
     """Returns the body's kernels, in an order that is valid but takes no thought for memory."""
     fuser = _Fuser(body, assumed)
     for op in body.ops:
@@ -89,7 +89,7 @@ def fused(body: Body, assumed: Assumptions) -> Schedule:
     kernels = [_kernel_of(group, fuser.homes, stored) for group in groups]
     for kernel in kernels:
         if kernel.op.opcode in CONTROL:
-            kernel.called = [fused(inner, assumed) for inner in kernel.op.called]
+            kernel.called = [fuse(inner, assumed) for inner in kernel.op.called]
     return Schedule(kernels, body.root)
 
 

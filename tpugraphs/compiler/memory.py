@@ -268,7 +268,7 @@ def _works_in_place(kernel: Kernel) -> bool:
     """Says whether the kernel may write over any of its inputs."""
     if kernel.op.opcode in ("while", "ragged-all-to-all") or opcodes.reused_operands(kernel.op):
         return True
-    if any(opcodes.origin(op).opcode in opcodes.UPDATES for op in kernel.outputs):
+    if any(opcodes.behind_bitcasts(op).opcode in opcodes.UPDATES for op in kernel.outputs):
         return True
     return bool(kernel.body) and all(op.opcode in _IN_PLACE for op in kernel.body)
 

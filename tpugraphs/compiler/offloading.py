@@ -60,7 +60,7 @@ class _Placer:
         self._superseded: set[Op] = set()  # These are dropped unless something still reads them.
         copies: dict[Op, Op] = {}
         for op in body.ops:
-            copy = op.reading([copies[operand] for operand in op.operands])
+            copy = op.with_operands([copies[operand] for operand in op.operands])
             copies[op] = self._placed(copy)
         self.root = copies[body.root]
 
@@ -185,7 +185,7 @@ class _Placer:
 
     def _add_tuple(self, original: Op, elements: list[Op]) -> Op:
         """Adds a tuple of these elements, which supersedes the original one."""
-        op = original.reading(elements)
+        op = original.with_operands(elements)
         op.shapes = _shapes_of(elements)
         self._superseded.add(original)
         return self._add(op)

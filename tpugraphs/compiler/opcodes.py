@@ -136,7 +136,7 @@ def is_host_transfer(op: Op) -> bool:
     return (op.shape.space == HOST_SPACE) != (op.operands[0].shape.space == HOST_SPACE)
 
 
-def moves_nothing(op: Op) -> bool:
+def is_idle(op: Op) -> bool:
     """Says whether a custom call or a fusion itself gives the device no work."""
     if op.opcode == "fusion":  # The parts of a megacore fusion are timed apart.
         return any(body.name.startswith("megacore_fusion") for body in op.called)
@@ -160,7 +160,7 @@ def reused_operands(op: Op) -> list[Op]:
     return [op.operands[index] for index in indices if 0 <= index < len(op.operands)]
 
 
-def origin(op: Op) -> Op:
+def behind_bitcasts(op: Op) -> Op:
     """Returns the op that makes this op's array, which lies behind any bitcasts."""
     while op.opcode == "bitcast" and op.operands:
         op = op.operands[0]
@@ -170,12 +170,12 @@ def origin(op: Op) -> Op:
 def updates_in_place(op: Op) -> bool:
     """Says whether the op, or the root of a fusion, overwrites a part of an operand."""
     last_op = op.called[0].root if op.opcode == "fusion" and op.called else op
-    return origin(last_op).opcode in UPDATES
+    return behind_bitcasts(last_op).opcode in UPDATES
 
 
 def written_share(op: Op) -> float:
     """Returns the share of its result that an op writes. An update writes only what is new."""
-    op = origin(op)
+    op = behind_bitcasts(op)
     if op.opcode == "ragged-all-to-all":
         return min(1, op.operands[0].bytes / max(1, op.bytes))
     if op.opcode not in UPDATES:

@@ -203,7 +203,7 @@ def _is_transfer(kernel: Kernel) -> bool:
 
 
 def _is_heavy(kernel: Kernel) -> bool:
-    is_call = kernel.op.opcode == "custom-call" and not opcodes.moves_nothing(kernel.op)
+    is_call = kernel.op.opcode == "custom-call" and not opcodes.is_idle(kernel.op)
     return is_call or bool(kernel.called) or _is_transfer(kernel) or kernel.hero.opcode in MATMULS
 
 

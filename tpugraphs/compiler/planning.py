@@ -77,7 +77,7 @@ def plan_of(source: Source, cluster: Slice) -> Plan:
     else:
         schedule, usage = PredictedBackend().schedule(source, cluster)
 
-    cluster = replace(cluster.holding(source.devices or 1), mesh=source.mesh)
+    cluster = replace(cluster.with_room_for(source.devices or 1), mesh=source.mesh)
     _require_mesh_to_span_slices(source, cluster)
     _warn_of_idle_devices(source, cluster)
     cluster = slice_for(schedule.walk(), cluster)

@@ -25,7 +25,7 @@ from tpugraphs.base.errors import warn
 from tpugraphs.compiler.backend import COMPILER_SECONDS, Route, Source, blaming_xla
 from tpugraphs.compiler.collectives import regathered
 from tpugraphs.compiler.copies import with_copies
-from tpugraphs.compiler.fusion import fused
+from tpugraphs.compiler.fusion import fuse
 from tpugraphs.compiler.memory import Buffers, Usage, usage_of
 from tpugraphs.compiler.offloading import offloaded
 from tpugraphs.compiler.on_chip import keep_on_chip
@@ -100,7 +100,7 @@ def _planned_to_fit(entry: Body, donated: frozenset[int], device: Device) -> tup
 
 def _planned(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:
     """Fuses and orders the entry's ops, and finds the memory that they hold."""
-    schedule = scheduled(fused(entry, device.assumptions), device)
+    schedule = scheduled(fuse(entry, device.assumptions), device)
     return schedule, usage_of(schedule, entry.parameters, donated, Buffers(device))
 
 

@@ -33,7 +33,7 @@ def simplified(body: Body, assumed: Assumptions) -> Body:
     equivalents: dict[Op, Op] = {}
     merger = _Merger(assumed)
     for original in body.ops:
-        op = original.reading([equivalents[operand] for operand in original.operands])
+        op = original.with_operands([equivalents[operand] for operand in original.operands])
         _skip_inner_cast(op)
         equivalent = _already_computed(op)
         if equivalent is None:

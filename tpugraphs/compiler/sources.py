@@ -26,7 +26,7 @@ from tpugraphs.programs.function import TracedFunction
 from tpugraphs.programs.meshes import require_fit
 from tpugraphs.programs.transformer.summary import summary_of
 from tpugraphs.xla import messages, protos
-from tpugraphs.xla.attributes import is_of_a_gpu
+from tpugraphs.xla.attributes import is_gpu_instruction
 from tpugraphs.xla.computations import instructions_of
 from tpugraphs.xla.internals import absent, compilers, stages
 from tpugraphs.xla.shapes import HOST_SPACE
@@ -92,7 +92,7 @@ def compiled_platform(module: protos.HloModuleProto) -> str | None:
     for op in instructions_of(module):
         if op.shape.layout.tiles and (is_scheduled or op.opcode == b"fusion"):
             return "tpu"
-    if any(map(is_of_a_gpu, instructions_of(module))):
+    if any(map(is_gpu_instruction, instructions_of(module))):
         return "gpu"
     return "cpu" if is_scheduled else None
 

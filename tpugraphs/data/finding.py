@@ -19,7 +19,7 @@ _DUMP_SUFFIXES = (".txt", ".pb", ".mlir")
 _DUMP_NAME = re.compile(r"(?P<module>(?:\d+\.)?module_\d+)\..*")
 
 
-class Found(NamedTuple):
+class RecordLocation(NamedTuple):
     """Where a record is: a file, and later one of the records in that file.
 
     Attributes:
@@ -54,7 +54,9 @@ def default_root() -> Path:
     raise InputError("no path was given. Give one, or set TPUGRAPHS_DATA to the dataset's folder.")
 
 
-def find_files(paths: Sequence[Path], collection: str | None, split: str | None) -> list[Found]:
+def find_files(
+    paths: Sequence[Path], collection: str | None, split: str | None
+) -> list[RecordLocation]:
     """Returns the files that these paths stand for, in order, and each once.
 
     With a `collection` or a `split`, only the files in it are returned.
@@ -68,10 +70,10 @@ def find_files(paths: Sequence[Path], collection: str | None, split: str | None)
     return files
 
 
-def _distinct_files(paths: Sequence[Path]) -> list[Found]:
-    by_real_path: dict[str, Found] = {}
+def _distinct_files(paths: Sequence[Path]) -> list[RecordLocation]:
+    by_real_path: dict[str, RecordLocation] = {}
     for path in paths:
-        files = _search(path) if path.is_dir() else [Found(path, collection_at(path))]
+        files = _search(path) if path.is_dir() else [RecordLocation(path, collection_at(path))]
         for file in files:
             real_path = os.path.realpath(file.path)
             earlier = by_real_path.get(real_path)
@@ -81,7 +83,9 @@ def _distinct_files(paths: Sequence[Path]) -> list[Found]:
     return list(by_real_path.values())
 
 
-def _in_collection(files: Sequence[Found], collection: str, origin: str) -> list[Found]:
+def _in_collection(
+    files: Sequence[RecordLocation], collection: str, origin: str
+) -> list[RecordLocation]:
     wanted = collections_named(collection)
     kept = [file for file in files if file.collection in wanted]
     if not kept:
@@ -91,7 +95,7 @@ def _in_collection(files: Sequence[Found], collection: str, origin: str) -> list
     return kept
 
 
-def _in_split(files: Sequence[Found], split: str, origin: str) -> list[Found]:
+def _in_split(files: Sequence[RecordLocation], split: str, origin: str) -> list[RecordLocation]:
     if split not in SPLITS:
         raise InputError(f"{split}: no such split. Give one of: {', '.join(SPLITS)}.")
     kept = [file for file in files if (file.split or folder_of(file)) == split]
@@ -101,7 +105,7 @@ def _in_split(files: Sequence[Found], split: str, origin: str) -> list[Found]:
     return [file._replace(split=None) for file in kept]
 
 
-def folder_of(file: Found) -> str:
+def folder_of(file: RecordLocation) -> str:
     """Returns the name of the file's folder, in lower case."""
     return absolute(file.path).parent.name.lower()
 
@@ -123,7 +127,7 @@ def dumped_modules(paths: Sequence[Path]) -> list[list[Path]]:
     return list(stages_by_module.values())
 
 
-def _search(folder: Path) -> list[Found]:
+def _search(folder: Path) -> list[RecordLocation]:
     """Returns the records and programs below a folder. An `.npz` stands for its `.pb` too."""
     paths = files_under(folder)
     has_npz_tree = any((folder / name).is_dir() for name in ("npz", "NPZ"))
@@ -136,7 +140,7 @@ def _search(folder: Path) -> list[Found]:
         is_in_pb_tree = subfolders[:1] in [("pb",), ("PB",)]
         if has_npz_tree and is_in_pb_tree and collection is None:
             continue
-        files.append(Found(path, collection, _innermost_split(subfolders), searched=True))
+        files.append(RecordLocation(path, collection, _innermost_split(subfolders), searched=True))
     if not files:
         raise _nothing_found(folder, paths)
     converted = {_twin_key(file) for file in files if _is_npz(file)}
@@ -208,11 +212,11 @@ def _stage_preference(path: Path) -> tuple[bool, bool]:
     return ".before_optimizations." not in path.name, path.suffix == ".mlir"
 
 
-def _is_npz(file: Found) -> bool:
+def _is_npz(file: RecordLocation) -> bool:
     return file.path.suffix.lower() == ".npz"
 
 
-def _twin_key(file: Found) -> tuple[object, ...]:
+def _twin_key(file: RecordLocation) -> tuple[object, ...]:
     """Returns a key that an `.npz` shares with the file that it was converted from."""
     if file.collection:
         return file.collection, folder_of(file), file.path.stem

@@ -18,7 +18,7 @@ from tpugraphs.base.errors import InputError, warn
 from tpugraphs.base.files import TELLING_BYTES, absolute, decode_text, first_bytes
 from tpugraphs.data import cache
 from tpugraphs.data.hlo.module import Module
-from tpugraphs.data.hlo.reading import Pending, modules_in, parsed_records, protobuf_records
+from tpugraphs.data.hlo.reading import PendingRecord, modules_in, parsed_records, protobuf_records
 from tpugraphs.data.npz import read_npz
 from tpugraphs.data.profile_forms import refuse_profiles
 from tpugraphs.data.record import Record, record_id
@@ -39,7 +39,7 @@ _TAR_SIGNATURE_OFFSET = 257
 _COMPUTATIONS_TAG = "\x1a"
 
 
-def records_in(path: Path) -> list[Pending]:
+def records_in(path: Path) -> list[PendingRecord]:
     """Returns the file's records, each as a function that makes it."""
     refuse_profiles(path)
     start = _require_unpacked(path)

@@ -10,9 +10,9 @@ from typing import Any, overload
 
 from tpugraphs.base.errors import InputError, first_few, reading, warn
 from tpugraphs.base.files import StrPath
-from tpugraphs.data.finding import Found, default_root, existing, find_files, folder_of
+from tpugraphs.data.finding import RecordLocation, default_root, existing, find_files, folder_of
 from tpugraphs.data.formats import PROGRAM_SUFFIXES, records_in
-from tpugraphs.data.hlo.reading import Pending, program_records
+from tpugraphs.data.hlo.reading import PendingRecord, program_records
 from tpugraphs.data.record import Record, record_id
 
 RecordsLike = Record | StrPath | Iterable[Record | StrPath]
@@ -104,7 +104,7 @@ class LazyRecords(Sequence[Record]):
         origin: what a message calls these records.
     """
 
-    items: Sequence[Found | Record]
+    items: Sequence[RecordLocation | Record]
     origin: str
 
     def __len__(self) -> int:
@@ -143,7 +143,7 @@ def as_lazy(records: RecordsLike) -> LazyRecords:
         return load_all(records)  # type: ignore[arg-type]
     is_several = isinstance(records, Iterable) and not isinstance(records, str | bytes)
     sources: Any = records if is_several else [records]
-    items: list[Found | Record] = []
+    items: list[RecordLocation | Record] = []
     for source in sources:
         if isinstance(source, Record):
             items.append(source)
@@ -177,14 +177,14 @@ def ids_of(records: LazyRecords) -> list[str]:
     reader = _Reader()
     ids = []
     for item in records.items:
-        if isinstance(item, Found) and records_per_file[item.path] == 1:
+        if isinstance(item, RecordLocation) and records_per_file[item.path] == 1:
             ids.append(record_id(item.path))
         else:
             ids.append(reader.read(item).id)
     return ids
 
 
-def keeping(records: LazyRecords, wanted: Callable[[Found], bool]) -> LazyRecords:
+def keeping(records: LazyRecords, wanted: Callable[[RecordLocation], bool]) -> LazyRecords:
     """Keeps the files that are `wanted`, and all the records that came from no file."""
     items = [item for item in records.items if isinstance(item, Record) or wanted(item)]
     return replace(records, items=items)
@@ -195,9 +195,9 @@ class _Reader:
 
     def __init__(self) -> None:
         self._last_path: Path | None = None
-        self._last_records: list[Pending] = []
+        self._last_records: list[PendingRecord] = []
 
-    def read(self, item: Found | Record) -> Record:
+    def read(self, item: RecordLocation | Record) -> Record:
         if isinstance(item, Record):
             return item
         with reading(item.path):
@@ -215,7 +215,7 @@ def _is_path(source: object) -> bool:
     return isinstance(source, os.PathLike)
 
 
-def _only_record(records: list[Pending]) -> Record:
+def _only_record(records: list[PendingRecord]) -> Record:
     if len(records) > 1:
         raise InputError(f"holds {len(records)} kernels. Use load_all to read them.")
     return records[0]()
@@ -243,7 +243,7 @@ def of_kind(records: LazyRecords, kind: str | None) -> LazyRecords:
             f"Choose with --collection: {', '.join(collections)}."
         )
 
-    def is_wanted(file: Found) -> bool:
+    def is_wanted(file: RecordLocation) -> bool:
         return not file.searched or not file.collection or file.collection.startswith(kind)
 
     return keeping(records, is_wanted)
@@ -279,5 +279,5 @@ def only_split(records: LazyRecords, split: str) -> LazyRecords:
     return keeping(records, lambda file: file.split in (None, split))
 
 
-def _files(records: LazyRecords) -> list[Found]:
-    return [item for item in records.items if isinstance(item, Found)]
+def _files(records: LazyRecords) -> list[RecordLocation]:
+    return [item for item in records.items if isinstance(item, RecordLocation)]

@@ -26,7 +26,7 @@ from tpugraphs.base.errors import InputError
 from tpugraphs.base.files import make_folder, write_atomically, writing
 from tpugraphs.gnn import hosts
 from tpugraphs.gnn.log import MetricsLog
-from tpugraphs.gnn.optimising import first_moments
+from tpugraphs.gnn.optimising import initial_optimiser_state
 from tpugraphs.gnn.task import Snapshot, Task
 from tpugraphs.gnn.weights import Weights
 
@@ -124,7 +124,7 @@ class Checkpoints:
         weights = groups["weights"]
 
         # Only the leaves of the optimiser's state are stored. A blank state gives their structure.
-        blank_moments = first_moments(task.objective, weights)
+        blank_moments = initial_optimiser_state(task.objective, weights)
         leaves = [groups["moments"][name] for name in _leaves_by_name(blank_moments)]
         moments = jax.tree.unflatten(jax.tree.structure(blank_moments), leaves)
 

@@ -147,7 +147,7 @@ def local_copy(tree: _Tree) -> _Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).addressable_data(0), tree)
 
 
-def own_rows(array: Array) -> AnyArray:
+def local_rows(array: Array) -> AnyArray:
     """Returns the rows of a sharded array that lie on this process's devices, in order."""
     shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([shard.data for shard in shards])

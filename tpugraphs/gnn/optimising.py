@@ -67,7 +67,7 @@ class StepResult(NamedTuple):
     outputs: Any
 
 
-def rise_and_decay(step: int, steps: int, warmup: int, *, cosine: bool = True) -> float:
+def warmup_cosine(step: int, steps: int, warmup: int, *, cosine: bool = True) -> float:
     """Returns a step's share of the peak learning rate: a linear warmup, then a cosine decay.
 
     This is plain Python, since Optax's schedules would cost a trip to the device in every step.
@@ -81,7 +81,7 @@ def rise_and_decay(step: int, steps: int, warmup: int, *, cosine: bool = True) -
 
 
 @partial(jax.jit, static_argnums=0)
-def first_moments(objective: Objective, weights: Weights) -> optax.OptState:
+def initial_optimiser_state(objective: Objective, weights: Weights) -> optax.OptState:
     """Returns the optimiser's state before the first step, which depends on no rate."""
     optimiser = _optimiser(Rates(0, 0, 0), objective.fast)
     return optimiser.init(objective.trainable(weights))

@@ -17,7 +17,7 @@ from tpugraphs.gnn import hosts
 from tpugraphs.gnn.checkpoints import Checkpoints, RunState
 from tpugraphs.gnn.interrupts import Interrupts
 from tpugraphs.gnn.log import LogLine, MetricsLog
-from tpugraphs.gnn.optimising import first_moments
+from tpugraphs.gnn.optimising import initial_optimiser_state
 from tpugraphs.gnn.task import Model, Snapshot, Task
 from tpugraphs.gnn.weights import default_jax_settings
 
@@ -46,7 +46,7 @@ class Trainer(Generic[Model]):
         state = self._checkpoints.restore(task, self._metrics) if self._checkpoints else None
         if state is None:
             weights = task.initial_weights()
-            moments = first_moments(task.objective, weights)
+            moments = initial_optimiser_state(task.objective, weights)
             state = RunState(0, weights, moments, last_finite=Snapshot(weights, 0))
         if task.is_shared:
             state.weights, state.moments = hosts.replicated((state.weights, state.moments))

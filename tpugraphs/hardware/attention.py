@@ -39,7 +39,7 @@ class Attention(NamedTuple):
     is_backward: bool = False
 
     @property
-    def seen(self) -> float:
+    def keys_per_query(self) -> float:
         """The number of keys that a query attends to, on average."""
         most_keys = min(self.window or self.keys, self.keys)
         if not self.is_causal:
@@ -60,7 +60,7 @@ class Attention(NamedTuple):
     @property
     def scores(self) -> float:
         """The number of attention scores that the mask leaves to compute."""
-        return self.batch * self.heads * self.queries * self.seen
+        return self.batch * self.heads * self.queries * self.keys_per_query
 
     @property
     def flops(self) -> float:

@@ -89,7 +89,7 @@ def more_memory_advice(peak_bytes: float, device: Device) -> str:
 
 def network_of(cluster: Slice) -> float | None:
     """Returns each chip's bytes a second to other hosts or slices, if the slice has others."""
-    return cluster.device.dcn_bandwidth if cluster.size > cluster.joined else None
+    return cluster.device.dcn_bandwidth if cluster.size > cluster.linked_devices else None
 
 
 def described_network(cluster: Slice) -> str:

@@ -94,7 +94,7 @@ def traffic_of(op: Op, cluster: Slice) -> Traffic:
     if op.opcode == "collective-permute":
         return _permute_traffic(op, cluster)
     members = _members(op, cluster)
-    slice_of_member = members // cluster.joined
+    slice_of_member = members // cluster.linked_devices
     local_members = members[slice_of_member == slice_of_member[0]]
     slices = len(members) // len(local_members)
     if slices < 2:
@@ -119,7 +119,7 @@ def _members(op: Op, cluster: Slice) -> np.ndarray:
 
 def _lie_in_different_slices(devices: np.ndarray, cluster: Slice) -> bool:
     """Says whether any neighbours along the last axis of `devices` are in two slices or hosts."""
-    return bool(np.diff(devices // cluster.joined).any())
+    return bool(np.diff(devices // cluster.linked_devices).any())
 
 
 def _whole_bytes(op: Op) -> float:

@@ -66,7 +66,7 @@ def named_or_local(device: DeviceLike | None, slices: int = 1) -> Slice:
     cluster = slice_named(name) if name else local_slice()
     if is_present(cluster):
         cluster = replace(cluster, device=local_slice().device)
-    return cluster.times(slices)
+    return cluster.replicated(slices)
 
 
 def is_present(cluster: Slice, devices: int = 1) -> bool:

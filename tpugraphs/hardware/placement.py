@@ -91,7 +91,7 @@ def slice_for(kernels: Iterable[Kernel], cluster: Slice) -> Slice:
             f"its collectives join at least {devices:,} devices, but the slice {cluster} has "
             f"{cluster.size:,}. Name a larger slice, or the device without a topology."
         )
-    cluster = cluster.holding(devices)
+    cluster = cluster.with_room_for(devices)
     if cluster.mesh:
         return cluster
 

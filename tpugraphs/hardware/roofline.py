@@ -28,10 +28,10 @@ UNITS = {
 TERMS = tuple(term for terms in UNITS.values() for term in terms)
 # Two further coefficients scale no term. `overlap` is the power of the soft maximum, and `dispatch`
 # is the time to start a whole program, in microseconds.
-NAMES = (*TERMS, "overlap", "dispatch")
+COEFFICIENTS = (*TERMS, "overlap", "dispatch")
 
-_OVERLAP_INDEX = NAMES.index("overlap")
-_DISPATCH_INDEX = NAMES.index("dispatch")
+_OVERLAP_INDEX = COEFFICIENTS.index("overlap")
+_DISPATCH_INDEX = COEFFICIENTS.index("dispatch")
 _MICROSECOND = 1e-6
 _TINY_SECONDS = 1e-30  # This keeps a kernel without any work from dividing by zero.
 # This matrix, `[terms, units]`, is 1 where a term belongs to a unit. The serial unit comes last.
@@ -50,13 +50,13 @@ class Roofline(NamedTuple):
     """The coefficients of one device, which turn the terms of its kernels into seconds.
 
     Attributes:
-        logs: The natural logarithms of the coefficients, in the order of `NAMES`.
+        logs: The natural logarithms of the coefficients, in the order of `COEFFICIENTS`.
     """
 
     logs: np.ndarray
 
     @classmethod
-    def expected(cls, platform: str) -> "Roofline":
+    def unfitted(cls, platform: str) -> "Roofline":
         """Returns the roofline before any fit, with each coefficient at its prior's centre."""
         priors = table_for(Coefficients, platform)
         return cls.of(vars(priors))
@@ -64,12 +64,12 @@ class Roofline(NamedTuple):
     @classmethod
     def of(cls, coefficients: Mapping[str, float]) -> "Roofline":
         """Returns the roofline with these coefficients, which are given by name."""
-        return cls(np.log([coefficients[name] for name in NAMES]))
+        return cls(np.log([coefficients[name] for name in COEFFICIENTS]))
 
     @property
     def coefficients(self) -> dict[str, float]:
         """The coefficients by name."""
-        return dict(zip(NAMES, np.exp(self.logs).tolist(), strict=True))
+        return dict(zip(COEFFICIENTS, np.exp(self.logs).tolist(), strict=True))
 
     @property
     def dispatch(self) -> float:

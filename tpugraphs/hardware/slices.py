@@ -61,7 +61,7 @@ class Slice:
         return self.slices * prod(self.topology) * self.device.devices_per_chip
 
     @property
-    def joined(self) -> int:
+    def linked_devices(self) -> int:
         """The number of devices that the links join: those of one slice, or one host's GPUs.
 
         Cards are divided evenly among their hosts, as a mesh needs. So 128 cards in racks of 72 are
@@ -85,7 +85,7 @@ class Slice:
         """Returns the same devices, for which passes and costs ask this table."""
         return replace(self, device=with_assumptions(self.device, assumptions))
 
-    def times(self, slices: int) -> "Slice":
+    def replicated(self, slices: int) -> "Slice":
         """Returns this many copies of the slice, joined by the data-centre network."""
         if type(slices) is not int or slices < 1:
             raise InputError(f"slices is {slices!r}. Give a whole number from 1 up.")
@@ -101,7 +101,7 @@ class Slice:
             )
         return cluster
 
-    def holding(self, devices: int) -> "Slice":
+    def with_room_for(self, devices: int) -> "Slice":
         """Returns this slice if it has a topology, and else the smallest with enough devices."""
         if self.topology or devices <= 1:
             return self

@@ -198,7 +198,7 @@ class TracedFunction:
             self._trace_with_fewest_static(args, with_numbers)
 
     @property
-    def own_jaxpr(self) -> ClosedJaxpr:
+    def jaxpr_without_updates(self) -> ClosedJaxpr:
         """The jaxpr of the function's own outputs, without the updated arrays."""
         return jaxprs.with_outputs(self.jaxpr, range(self._output_structure.num_leaves))
 
@@ -275,7 +275,7 @@ class TracedFunction:
         if settings or not_returned:
             signature.changed = changed
         else:  # The function returns all that it updates.
-            self.jaxpr = self.own_jaxpr
+            self.jaxpr = self.jaxpr_without_updates
 
 
 def _holds_a_number(arg: Any) -> bool:

@@ -54,7 +54,7 @@ def mesh_for(axes: dict[str, int], device: str | None, slices: int = 1) -> Mesh:
     if cluster.topology and count != cluster.size:
         raise _size_mismatch(count, cluster)
     with concerning("the mesh"):
-        cluster.holding(count)  # This raises if the cluster cannot have so many devices.
+        cluster.with_room_for(count)  # This raises if the cluster cannot have so many devices.
     if is_present(cluster, count):
         return _mesh_of(jax.devices()[:count], axes)
     if not device:
@@ -78,7 +78,7 @@ def require_fit(devices: int, cluster: Slice) -> None:
     """Raises an `InputError` unless a program for so many devices can run on the cluster."""
     if cluster.topology and devices > 1 and devices != cluster.size:
         raise _size_mismatch(devices, cluster)
-    cluster.holding(devices)
+    cluster.with_room_for(devices)
 
 
 def _mesh_of(devices: Sequence[Any], axes: dict[str, int]) -> Mesh:

@@ -23,7 +23,7 @@ from tpugraphs.timing.costs.work import UNKNOWN_COUNT
 from tpugraphs.timing.model.device_model import DeviceModel, Prediction
 from tpugraphs.timing.model.workload import Workload, workload_of
 from tpugraphs.timing.reports.answer import Estimate
-from tpugraphs.timing.reports.budget import NO_UNITS, Units, budget_of, units_of
+from tpugraphs.timing.reports.budget import NO_JOB_UNITS, JobUnits, budget_of, job_units_of
 from tpugraphs.timing.reports.diagnosis.evidence import Evidence
 from tpugraphs.timing.reports.kernel_rows import BOUNDS, KernelEstimate, kernel_rows
 from tpugraphs.timing.reports.scenario import Scenario
@@ -116,7 +116,7 @@ def estimate(
     cluster = host_settings(memory_fraction, network, [cluster]).applied_to(cluster)
     time_model = as_time_model(model)
     cluster = cluster.assuming(device_model(time_model, cluster.device).assumptions)
-    units = units_of(fn, work, budget_of(tokens, prices, [cluster]))
+    units = job_units_of(fn, work, budget_of(tokens, prices, [cluster]))
     stated_costs = dict(costs or {})
     stated_loops = dict(loops or {})
 
@@ -142,7 +142,7 @@ def estimate(
 
 
 @without_garbage_collection()
-def estimate_plan(plan: Plan, model: DeviceModel, units: Units = NO_UNITS) -> Estimate:
+def estimate_plan(plan: Plan, model: DeviceModel, units: JobUnits = NO_JOB_UNITS) -> Estimate:
     """Returns the estimate for a program whose kernels have been planned.
 
     Args:
@@ -223,7 +223,7 @@ def _unknown_costs(workload: Workload, prediction: Prediction) -> list[dict[str,
     Kernels that share a line of source and a cause are listed once.
     """
     distinct_kernels: dict[object, tuple[Kernel, str]] = {}
-    for kernel, work_index in workload.kinds.items():
+    for kernel, work_index in workload.rows.items():
         work = workload.works[work_index]
         if work.unknown and workload.runs[work_index] and not prediction.is_recalled[work_index]:
             key = (kernel.source or work, work.unknown)
@@ -235,7 +235,7 @@ def _unknown_costs(workload: Workload, prediction: Prediction) -> list[dict[str,
     ]
 
 
-def _scenario_of(plan: Plan, model: DeviceModel, units: Units) -> Scenario:
+def _scenario_of(plan: Plan, model: DeviceModel, units: JobUnits) -> Scenario:
     """Returns the settings that an estimate rests on, as far as its plan and units tell them."""
     device = plan.cluster.device
     memory_fraction = round(device.memory_bytes / device.total_memory_bytes, 4)

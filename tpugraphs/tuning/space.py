@@ -362,7 +362,7 @@ def write_choice(
     if not isinstance(space, LayoutSpace):
         raise InputError("only layouts can be saved. For another search space, keep tuned.config.")
     identity = {
-        "program": structure_checksum(space._function.own_jaxpr),
+        "program": structure_checksum(space._function.jaxpr_without_updates),
         "outline": _outline(space),
         "jax": jax.__version__,
     }
@@ -413,7 +413,7 @@ def load_tuned(path: StrPath, function: Callable[..., Any], *args: Any) -> Calla
 
 def _require_same_program(path: Path, saved: _Choice, space: LayoutSpace) -> None:
     """Refuses a choice for another program. Under another JAX, equal outlines earn a warning."""
-    if saved.program == structure_checksum(space._function.own_jaxpr):
+    if saved.program == structure_checksum(space._function.jaxpr_without_updates):
         return
     if saved.jax == jax.__version__ or saved.outline != _outline(space):
         raise InputError(
@@ -431,7 +431,7 @@ def _outline(space: LayoutSpace) -> str:
 
     Unlike that of the jaxpr, it outlasts a change in how JAX traces.
     """
-    jaxpr = space._function.own_jaxpr
+    jaxpr = space._function.jaxpr_without_updates
     avals: list[Any] = [*jaxpr.in_avals, *jaxpr.out_avals]
     array_types = [(aval.shape, str(aval.dtype)) for aval in avals]
     site_shapes = [site.shapes for site in space._sites]

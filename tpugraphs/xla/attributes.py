@@ -75,7 +75,7 @@ def placement_of(instruction: protos.Instruction) -> str | None:
     return None
 
 
-def is_of_a_gpu(instruction: protos.Instruction) -> bool:
+def is_gpu_instruction(instruction: protos.Instruction) -> bool:
     """Says whether the instruction has a mark that only XLA's GPU compiler leaves."""
     is_library = instruction.custom_call_target.startswith((b"__cublas", b"__cudnn"))
     has_gpu_config = re.search(rb'triton|"operation_queue_id"', instruction.backend_config)

@@ -203,7 +203,7 @@ def synchronous(start: Op) -> Op:
 
     Besides its results, a start's shapes hold its operands and some scalar flags. They are removed.
     """
-    op = start.reading(start.operands)
+    op = start.with_operands(start.operands)
     op.opcode = start.opcode.removesuffix("-start")
     if op.opcode == "copy":
         op.shapes = start.shapes[:1]
@@ -276,7 +276,7 @@ def _flatten(wrapper: Op, operands: list[Op], body: list[Op]) -> Op:
             if _is_wrapper(op):
                 copies[op] = _flatten(op, inputs, body)
             else:
-                copies[op] = op.reading(inputs)
+                copies[op] = op.with_operands(inputs)
                 body.append(copies[op])
         elif op.proto.opcode and 0 <= op.proto.parameter_number < len(operands):
             copies[op] = operands[op.proto.parameter_number]

@@ -50,7 +50,7 @@ class Op:
             return shapes[0].bytes
         return sum(shape.bytes for shape in shapes)
 
-    def reading(self, operands: list["Op"]) -> "Op":
+    def with_operands(self, operands: list["Op"]) -> "Op":
         """Returns a copy of the op that reads other operands."""
         return Op(
             self.name,
@@ -97,7 +97,7 @@ class BodyEditor:
     >>> negated = scalar_op("negate", argument)
     >>> size = scalar_op("abs", negated)
     >>> editor = BodyEditor(Body("main", [argument, negated, size], size))
-    >>> editor.replace(size, size.reading([argument]))
+    >>> editor.replace(size, size.with_operands([argument]))
     >>> editor.drop(negated)
     >>> [op.opcode for op in editor.finished().ops]
     ['parameter', 'abs']

@@ -79,10 +79,12 @@ def _sharding_obstacle(setup: Setup, cluster: Slice) -> str | None:
             "MaxText prefills one prompt at a time, so it cannot split a batch over "
             f"{_written(setup, setup.batch_axes)}."
         )
-    if setup.job != "train" and setup.among("context"):
+    if setup.job != "train" and setup.split_axes("context"):
         return "MaxText splits a sequence as this plan does only in training, not in serving."
     model = setup.model
-    gathered = setup.among("data") if setup.job == "decode" else setup.among(*_GATHERING_AXES)
+    gathered = (
+        setup.split_axes("data") if setup.job == "decode" else setup.split_axes(*_GATHERING_AXES)
+    )
     splits = [(width, gathered) for width in (model.d_model, model.q_rank, model.kv_rank)]
     splits.append((model.vocab, setup.tensor_axes))
     for size, axes in splits:
@@ -119,7 +121,7 @@ def _cudnn_obstacle(setup: Setup) -> str | None:
     has_windows = any(setup.model.windows)
     if setup.job == "prefill" and (has_windows or setup.model.kv_rank):
         return "MaxText cannot prefill windowed or latent attention with cuDNN: give attention=dot."
-    if has_windows and setup.among("context"):
+    if has_windows and setup.split_axes("context"):
         return "On GPUs, MaxText splits windowed attention over context only for packed sequences."
     return None
 
@@ -132,7 +134,7 @@ def _type_obstacle(setup: Setup, cluster: Slice) -> str | None:
         )
     if setup.weights == "int8" and setup.model.experts:
         return "MaxText cannot serve experts from int8 weights."
-    if setup.weights == "int8" and setup.among("data", "model"):
+    if setup.weights == "int8" and setup.split_axes("data", "model"):
         return "MaxText loads all of an int8 checkpoint onto each device, and does not split it."
     if setup.job == "decode" and setup.model.kv_rank and setup.matmuls in QUANTISED_TYPES:
         return (
@@ -172,7 +174,7 @@ def _mesh(setup: Setup, cluster: Slice) -> Settings:
     # Between matmuls our model axis splits the sequence, where MaxText's `tensor` splits the width.
     names["model"] = "tensor" if setup.job == "decode" else "tensor_sequence"
     settings: Settings = {"ici_fsdp_parallelism": 1}
-    if cluster.size > cluster.joined:
+    if cluster.size > cluster.linked_devices:
         settings["dcn_data_parallelism"] = 1
     axes_within_slice = 0
     for axis, across in _ways_across_slices(setup, cluster).items():
@@ -190,7 +192,7 @@ def _mesh(setup: Setup, cluster: Slice) -> Settings:
 
 def _ways_across_slices(setup: Setup, cluster: Slice) -> dict[str, int]:
     """Returns how many slices each axis spans. The first axes span them."""
-    slices = cluster.size // cluster.joined
+    slices = cluster.size // cluster.linked_devices
     ways = {}
     for axis, size in setup.mesh.shape.items():
         ways[axis] = gcd(slices, size)
@@ -256,7 +258,7 @@ def _queries_of_a_kernel(setup: Setup, cluster: Slice) -> int:
     """Returns how many of a sequence's queries one device's splash kernel gets."""
     if _exchanges_heads(setup, cluster):
         return setup.length
-    return setup.length // setup.ways(setup.among("context"))
+    return setup.length // setup.ways(setup.split_axes("context"))
 
 
 def _exchanges_heads(setup: Setup, cluster: Slice) -> bool:
@@ -264,7 +266,7 @@ def _exchanges_heads(setup: Setup, cluster: Slice) -> bool:
 
     Where it cannot, it gathers the keys and values, which takes the same FLOPs.
     """
-    if not setup.among("context") or _ways_across_slices(setup, cluster)["context"] > 1:
+    if not setup.split_axes("context") or _ways_across_slices(setup, cluster)["context"] > 1:
         return False
     if any(setup.model.windows) or setup.model.kv_rank:
         return False
@@ -330,14 +332,14 @@ def _experts(setup: Setup, cluster: Slice) -> Settings:
     if _is_gpu(cluster):
         return {"megablox": "false"}
     settings = _expert_tiles(setup) if setup.matmuls in QUANTISED_TYPES else {}
-    if setup.job == "train" and setup.among("expert"):
+    if setup.job == "train" and setup.split_axes("expert"):
         settings["ragged_buffer_factor"] = LANGUAGE_MODEL.expert_capacity
     return settings
 
 
 def _expert_tiles(setup: Setup) -> Settings:
     """Returns tiles that divide the experts, without which a quantised grouped matmul fails."""
-    hidden = setup.model.d_ff // setup.ways(setup.among("model"))
+    hidden = setup.model.d_ff // setup.ways(setup.split_axes("model"))
     passes = ("fwd", "dlhs", "drhs") if setup.job == "train" else ("fwd",)
     settings = {}
     for side, size in (("embed", setup.model.d_model), ("mlp", hidden)):
@@ -404,7 +406,7 @@ def _decoding_rules(setup: Setup) -> dict[str, tuple[str, ...]]:
     if setup.batch_axes:
         # By default every device would hold the cache of all sequences.
         rules |= dict.fromkeys(_CACHED_BATCH, ("data", "fsdp"))
-    if setup.among("expert"):
+    if setup.split_axes("expert"):
         # Outside the experts, MaxText splits the batch over this axis, and we split the heads.
         rules |= dict.fromkeys(_BATCH, ("data", "fsdp"))
         rules |= dict.fromkeys(_HEADS + _FEATURES, ("expert", "tensor"))

@@ -130,9 +130,9 @@ class _Step:
         # A mesh's last axes lie within a host or a slice, so a group spans all axes after its own.
         names = list(self._mesh)
         spanned_devices = prod(self._mesh[name] for name in names[names.index(first_axis) :])
-        if spanned_devices <= cluster.joined:
+        if spanned_devices <= cluster.linked_devices:
             return local_bandwidth
-        local_members = max(1, cluster.joined * ways // spanned_devices)
+        local_members = max(1, cluster.linked_devices * ways // spanned_devices)
         return min(local_bandwidth, cluster.device.dcn_bandwidth * local_members)
 
 

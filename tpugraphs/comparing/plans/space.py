@@ -57,7 +57,7 @@ def _completions(
     model: LanguageModel, stated: Choice, cluster: Slice, clusters: Sequence[Slice]
 ) -> Iterator[Choice]:
     settings = model.defaults | stated
-    fixed_names = {*stated, *model.bound}
+    fixed_names = {*stated, *model.fixed_keywords}
     options = dict(_TRAINING_OPTIONS) if settings["job"] == "train" else {}
     cluster_sizes = [compared.size for compared in clusters]
     for mesh in _meshes(model.model, cluster):
@@ -81,7 +81,7 @@ def _meshes(model: Dimensions, cluster: Slice) -> Iterator[dict[str, int]]:
     free_axes = ["replica", "data", "expert", "context"]
     if not model.experts:
         free_axes.remove("expert")
-    for tensor_ways in range(1, min(LANGUAGE_MODEL.usual_tensor_ways, cluster.joined) + 1):
+    for tensor_ways in range(1, min(LANGUAGE_MODEL.usual_tensor_ways, cluster.linked_devices) + 1):
         if cluster.size % tensor_ways:
             continue
         meshes = meshes_of(dict.fromkeys(free_axes) | {"model": tensor_ways}, cluster.size)
@@ -110,9 +110,9 @@ def _batches(
 
 def _is_sensible(setup: Setup) -> bool:
     """Says whether a plan splits its sequences only if they are too few or too long."""
-    if not setup.among("context"):
+    if not setup.split_axes("context"):
         return True
-    tensor_ways = setup.ways(setup.among("model"))
+    tensor_ways = setup.ways(setup.split_axes("model"))
     are_too_few = setup.batch < setup.mesh.size // tensor_ways
     are_too_long = setup.length // tensor_ways > _TOKENS_PER_DEVICE
     return setup.job != "decode" and (are_too_few or are_too_long)

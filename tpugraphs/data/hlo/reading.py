@@ -1,7 +1,7 @@
 """Makes records from what a protobuf or a text holds: a program, or the dataset's runs of one.
 
-A file may hold thousands of kernels, so each record is returned as a `Pending`: a function that
-makes it. Where a function takes a `name`, None means that the module's own name is used.
+A file may hold thousands of kernels, so each record is returned as a `PendingRecord`: a function
+that makes it. Where a function takes a `name`, None means that the module's own name is used.
 """
 
 from collections import defaultdict
@@ -28,10 +28,10 @@ from tpugraphs.xla.text import MLIR_BYTECODE, parse_program
 CANDIDATES = 256
 _TENSORS_PER_NODE = LAYOUT_SLOTS // AXIS_SLOTS
 
-Pending = Callable[[], Record]
+PendingRecord = Callable[[], Record]
 
 
-def protobuf_records(content: bytes, name: str | None) -> list[Pending]:
+def protobuf_records(content: bytes, name: str | None) -> list[PendingRecord]:
     """Returns the records in a `TuningData`, a `ModuleTuningData` or a serialised program."""
     tuning_data = messages.parse(protos.TuningData, content)
     kernels = tuning_data.modules if tuning_data is not None else []
@@ -56,9 +56,11 @@ def protobuf_records(content: bytes, name: str | None) -> list[Pending]:
     return [partial(_program_record, modules[0], name)]
 
 
-def _kernel_records(kernels: Sequence[protos.ModuleTuningData], name: str | None) -> list[Pending]:
+def _kernel_records(
+    kernels: Sequence[protos.ModuleTuningData], name: str | None
+) -> list[PendingRecord]:
     """Returns a record for each kernel. If there are several, fingerprints tell their ids apart."""
-    records: list[Pending] = []
+    records: list[PendingRecord] = []
     for kernel in kernels:
         record_name = _record_name(name, kernel.module)
         if len(kernels) > 1:
@@ -83,7 +85,7 @@ def modules_in(content: bytes) -> list[protos.HloModuleProto]:
     return [module for module in candidates if holds_instructions(module)]
 
 
-def parsed_records(source: str | bytes, name: str | None) -> list[Pending]:
+def parsed_records(source: str | bytes, name: str | None) -> list[PendingRecord]:
     """Returns the record of HLO text, or of StableHLO text or bytecode, which is parsed lazily."""
 
     def make_record() -> Record:
@@ -92,7 +94,7 @@ def parsed_records(source: str | bytes, name: str | None) -> list[Pending]:
     return [make_record]
 
 
-def program_records(program: Any) -> list[Pending]:
+def program_records(program: Any) -> list[PendingRecord]:
     """Returns the records of text, bytes, a lowered function, a message or an MLIR module."""
     if hasattr(program, "mlir_module_serialized"):  # It comes from `jax.export`.
         program = program.mlir_module_serialized

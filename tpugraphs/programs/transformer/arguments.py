@@ -58,7 +58,7 @@ def abstract_caches(setup: Setup) -> list[list[ShapeDtypeStruct]]:
     caches = []
     for layer_kind, layers in layer_kinds(model).items():
         length = min(layer_kind.window or setup.length, setup.length)
-        length_axes = setup.dividing(length, setup.among("context"))
+        length_axes = setup.dividing(length, setup.split_axes("context"))
         spec = P(None, setup.batch_axes, head_axes, length_axes)
         shapes = [(layers, setup.batch, heads, length, depth) for depth in depths]
         caches.append([_abstract_array(setup, shape, TYPES[setup.cache], spec) for shape in shapes])

@@ -84,15 +84,15 @@ class LanguageModel(NamedTuple):
     Attributes:
         model: the model whose programs it builds.
         defaults: the value of each keyword but `mesh`, unless a call gives another.
-        bound: the keywords whose defaults come from the `functools.partial`.
+        fixed_keywords: the keywords whose defaults come from the `functools.partial`.
     """
 
     model: Dimensions
     defaults: dict[str, Any]
-    bound: frozenset[str]
+    fixed_keywords: frozenset[str]
 
     @classmethod
-    def behind(cls, build: Callable[..., Any]) -> "LanguageModel | None":
+    def of(cls, build: Callable[..., Any]) -> "LanguageModel | None":
         """Returns the language model that a function builds.
 
         The result is None for any function but a `Transformer.build`, and for one whose mesh is

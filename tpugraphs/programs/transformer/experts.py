@@ -47,8 +47,8 @@ def mixture(setup: Setup, weights: Weights, inputs: Array) -> Array:
     }
 
     # The axis `model` splits each expert's hidden width.
-    expert_axes = setup.among("expert")
-    model_axes = setup.among("model")
+    expert_axes = setup.split_axes("expert")
+    model_axes = setup.split_axes("model")
     weight_specs = dict.fromkeys(expert_weights, P(expert_axes, None, model_axes))
     weight_specs["down"] = P(expert_axes, model_axes)
     token_spec = P(setup.batch_axes, setup.context_axes)
@@ -105,7 +105,7 @@ def _apply_experts(setup: Setup, weights: Weights, rows: Array, chosen: Array) -
     """Returns `[tokens, picks, d_model]`: each row, after each expert that was chosen for it."""
     if setup.job == "decode":
         return _apply_reached_experts(setup, weights, rows, chosen)
-    expert_axes = setup.among("expert")
+    expert_axes = setup.split_axes("expert")
     # On a GPU, XLA's grouped matmul would multiply every row by every expert.
     if expert_axes or traced_platform() == "gpu":
         room = ceil(LANGUAGE_MODEL.expert_capacity * chosen.size / setup.model.experts)
@@ -119,7 +119,7 @@ def _apply_reached_experts(setup: Setup, weights: Weights, rows: Array, chosen: 
     A pick of another device's expert gives zeros.
     """
     local_experts = _count_experts(weights)
-    devices = setup.ways(setup.among("expert"))
+    devices = setup.ways(setup.split_axes("expert"))
     if devices > 1:  # This device's first expert becomes number 0.
         chosen -= local_experts * jax.lax.axis_index("expert")
 

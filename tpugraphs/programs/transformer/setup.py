@@ -109,23 +109,25 @@ class Setup:
         Decoding may have a single sequence, so there all devices along `expert` see all sequences.
         """
         if self.job == "decode":
-            return self.among("replica", "data")
-        return self.among("replica", "data", "expert")
+            return self.split_axes("replica", "data")
+        return self.split_axes("replica", "data", "expert")
 
     @property
     def length_axes(self) -> Axes:
         """The axes that split a step's sequences between blocks, where `model` splits them too."""
-        return () if self.job == "decode" else self.among("context", "model")
+        return () if self.job == "decode" else self.split_axes("context", "model")
 
     @property
     def context_axes(self) -> Axes:
         """The axes that split a step's sequences within a block, where `model` splits features."""
-        return () if self.job == "decode" else self.among("context")
+        return () if self.job == "decode" else self.split_axes("context")
 
     @property
     def tensor_axes(self) -> Axes:
         """The axes of tensor parallelism, which split the features within a block."""
-        return self.among("expert", "model") if self.job == "decode" else self.among("model")
+        return (
+            self.split_axes("expert", "model") if self.job == "decode" else self.split_axes("model")
+        )
 
     @property
     def head_axes(self) -> Axes:
@@ -153,7 +155,7 @@ class Setup:
         kv_heads = lcm(self.model.kv_heads, self.ways(self.head_axes))
         return replace(self, model=replace(self.model, kv_heads=kv_heads))
 
-    def among(self, *axes: str) -> Axes:
+    def split_axes(self, *axes: str) -> Axes:
         """Returns those of these axes along which the mesh has more than one device."""
         return tuple(axis for axis in axes if self.mesh.shape.get(axis, 1) > 1)
 
@@ -174,8 +176,8 @@ class Setup:
         parallelism (FSDP). Each use gathers those parts.
         """
         if self.job == "decode":
-            return self._weight_spec(weight, fsdp_axes=self.among("data"))
-        return self._weight_spec(weight, fsdp_axes=self.among("data", "expert", "context"))
+            return self._weight_spec(weight, fsdp_axes=self.split_axes("data"))
+        return self._weight_spec(weight, fsdp_axes=self.split_axes("data", "expert", "context"))
 
     def used(self, weight: Weight) -> P:
         """Returns how a weight is split in its matmul, once its parts have been gathered."""
@@ -192,7 +194,7 @@ class Setup:
         if "experts" in weight.axes:  # A mesh axis can split only one dimension of an array.
             for logical_axis, mesh_axes in rules.items():
                 rules[logical_axis] = tuple(axis for axis in mesh_axes if axis != "expert")
-            rules["experts"] = self.among("expert")
+            rules["experts"] = self.split_axes("expert")
         spec = [
             self.dividing(size, rules.get(logical_axis, ()))
             for size, logical_axis in zip(weight.shape, weight.axes, strict=True)
@@ -202,12 +204,12 @@ class Setup:
     def _require_even_splits(self) -> None:
         model = self.model
         # Within attention, the axes that otherwise split the sequence split the heads.
-        attention_axes = self.among("model") if self.job == "decode" else self.length_axes
+        attention_axes = self.split_axes("model") if self.job == "decode" else self.length_axes
         self._require_divisible("a batch", self.batch, self.batch_axes)
         self._require_divisible("heads", model.heads, attention_axes)
-        self._require_divisible("d_ff", model.d_ff, self.among("model"))
-        self._require_divisible("d_model", model.d_model, self.among("data"))
-        self._require_divisible("experts", model.experts, self.among("expert"))
+        self._require_divisible("d_ff", model.d_ff, self.split_axes("model"))
+        self._require_divisible("d_model", model.d_model, self.split_axes("data"))
+        self._require_divisible("experts", model.experts, self.split_axes("expert"))
 
         sequences_per_device = self.batch // self.ways(self.batch_axes)
         if sequences_per_device % self.microbatches:

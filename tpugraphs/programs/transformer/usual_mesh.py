@@ -46,7 +46,7 @@ def _serving_meshes(cluster: Slice) -> Iterator[AxisSizes]:
     """Yields every way to divide the devices, the most usual first."""
     devices_per_slice = cluster.size // cluster.slices
     divisors = [ways for ways in range(1, devices_per_slice + 1) if devices_per_slice % ways == 0]
-    most_usual_ways = min(LANGUAGE_MODEL.usual_tensor_ways, cluster.joined)
+    most_usual_ways = min(LANGUAGE_MODEL.usual_tensor_ways, cluster.linked_devices)
     usual_ways = [ways for ways in reversed(divisors) if ways <= most_usual_ways]
     wider_ways = [ways for ways in divisors if ways > most_usual_ways]
     for tensor_ways in usual_ways + wider_ways:

@@ -14,7 +14,7 @@ from tpugraphs.base.cache import Cache, key_of
 from tpugraphs.base.errors import InputError, concerning, first_few, warn
 from tpugraphs.base.files import StrPath, require_free, write_atomically
 from tpugraphs.base.progress import tracked
-from tpugraphs.data.finding import Found, folder_of
+from tpugraphs.data.finding import RecordLocation, folder_of
 from tpugraphs.data.loading import RecordsLike, as_lazy, only_split
 from tpugraphs.data.record import Record, collections_named, name_of, record_checksum, split_id
 from tpugraphs.ranking.evaluation.submission import (
@@ -268,7 +268,10 @@ def _covered_rows(rows: list[Row], index: RecordIndex) -> list[Row]:
 
 def _ids_without_row(index: RecordIndex, ranked_positions: set[int]) -> list[str]:
     """Returns the IDs of the records that have no row, in the splits that the submission is for."""
-    folders = [folder_of(item) if isinstance(item, Found) else None for item in index.records.items]
+    folders = [
+        folder_of(item) if isinstance(item, RecordLocation) else None
+        for item in index.records.items
+    ]
     submitted_folders = {folders[position] for position in ranked_positions}
     return [
         record_id

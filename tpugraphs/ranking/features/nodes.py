@@ -193,7 +193,7 @@ def feature_widths(kind: schema.Kind, settings: InputSettings) -> Widths:
     )
 
 
-def own_features(graph: Graph, features: Sequence[Part]) -> AnyArray:
+def user_features(graph: Graph, features: Sequence[Part]) -> AnyArray:
     """Calls the user's features, checks them, and returns them as `[nodes, columns]`."""
     node_count = len(graph.node_feat)
     columns = [np.zeros((node_count, 0))]
@@ -214,7 +214,7 @@ def node_features(
 ) -> NodeFeatures:
     """Returns the features of these nodes. Only the extras that the settings name are read."""
     dataset_values = _dataset_values(graph, nodes, settings)
-    user_values = own_features(graph, settings.features)
+    user_values = user_features(graph, settings.features)
     if user_values.shape[1] != settings.feature_columns:
         raise InputError(
             f"the features {list(settings.features)} give {user_values.shape[1]} columns here, but "

@@ -13,7 +13,7 @@ from tpugraphs.base.errors import InputError, first_few, warn
 from tpugraphs.base.progress import tracked
 from tpugraphs.data.configs import Configs, concatenate, first_occurrences, option_table
 from tpugraphs.data.graph import Graph
-from tpugraphs.data.hlo.reading import Pending
+from tpugraphs.data.hlo.reading import PendingRecord
 from tpugraphs.data.loading import LazyRecords, each_record
 from tpugraphs.data.record import Record, name_of, program_of, record_checksum
 from tpugraphs.data.schema import Kind
@@ -105,7 +105,7 @@ def _estimated_bytes(record: Record) -> int:
     return graph_bytes + config_bytes + _BYTES_PER_CONFIG * len(configs) + _BYTES_PER_RECORD
 
 
-def with_failures_last(read: Pending) -> Record:
+def with_failures_last(read: PendingRecord) -> Record:
     """Reads a record, and gives each failed config a time that ranks it behind all that ran."""
     record = read()
     if record.failed is None or record.targets is None:
@@ -123,7 +123,7 @@ class RecordCache:
     otherwise be read and cut again after every other graph.
     """
 
-    def __init__(self, readers: Sequence[Pending], limit_bytes: float) -> None:
+    def __init__(self, readers: Sequence[PendingRecord], limit_bytes: float) -> None:
         self._readers = readers
         self._limit_bytes = limit_bytes
         self._held: OrderedDict[int, MeasuredConfigs] = OrderedDict()
@@ -180,7 +180,7 @@ class RecordSummary(NamedTuple):
     measured: int
     checksum: str
     graph_checksum: str
-    read: Pending
+    read: PendingRecord
 
 
 def check_records(

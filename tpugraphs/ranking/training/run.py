@@ -24,7 +24,7 @@ from tpugraphs.gnn.run_folder import RunFolder, RunRequest, claimed
 from tpugraphs.gnn.task import require_seed
 from tpugraphs.gnn.trainer import Callback, Trainer
 from tpugraphs.losses import Loss
-from tpugraphs.ranking.features.nodes import own_features
+from tpugraphs.ranking.features.nodes import user_features
 from tpugraphs.ranking.features.settings import Feature
 from tpugraphs.ranking.models.model import CostModel, weights_checksum
 from tpugraphs.ranking.models.network import Network
@@ -309,7 +309,7 @@ def _with_inputs_of(records: Sequence[RecordSummary], recipe: Recipe) -> Recipe:
     feature_columns = 0
     if recipe.inputs.features:
         graph = records[0].read().graph
-        feature_columns = own_features(graph, recipe.inputs.features).shape[1]
+        feature_columns = user_features(graph, recipe.inputs.features).shape[1]
     return recipe.changed("inputs", extras=extras, feature_columns=feature_columns)
 
 

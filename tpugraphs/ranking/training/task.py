@@ -13,7 +13,7 @@ import optax
 from tpugraphs import metrics
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.gnn import hosts
-from tpugraphs.gnn.optimising import Rates, StepResult, rise_and_decay
+from tpugraphs.gnn.optimising import Rates, StepResult, warmup_cosine
 from tpugraphs.gnn.task import Snapshot, Task, Validation
 from tpugraphs.gnn.weights import Weights
 from tpugraphs.ranking.features.nodes import value_moments, value_statistics
@@ -126,7 +126,7 @@ class RankingTask(Task[CostModel]):
             step_in_phase = step - encoder_steps
             phase_steps = max(training.steps - encoder_steps, 1)
         warmup_steps = int(training.warmup * phase_steps)
-        share = rise_and_decay(step_in_phase, phase_steps, warmup_steps, cosine=training.cosine)
+        share = warmup_cosine(step_in_phase, phase_steps, warmup_steps, cosine=training.cosine)
         return Rates(
             learning_rate=training.learning_rate * share,
             weight_decay=training.weight_decay,
@@ -192,7 +192,7 @@ class RankingTask(Task[CostModel]):
         if step == self._recipe.encoder_steps and self._recipe.tunes_head(step):
             self.table.clear()  # The head is tuned on what the final encoder gives.
         result = super().step(weights, moments, self.lists(weights, inputs, step), step)
-        self._update_table(inputs, hosts.own_rows(result.outputs.fresh), step)
+        self._update_table(inputs, hosts.local_rows(result.outputs.fresh), step)
         return result
 
     def _update_table(self, inputs: list[DeviceInput], fresh: AnyArray, step: int) -> None:

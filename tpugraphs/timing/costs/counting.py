@@ -83,7 +83,7 @@ def count_work(kernel: Kernel, cluster: Slice) -> Work:
     for op in kernel.body:
         if op.opcode not in FREE and op.opcode not in ("send-done", "recv-done"):
             add_cost(op, work)
-    if kernel.body and not any(map(opcodes.moves_nothing, kernel.outputs)):
+    if kernel.body and not any(map(opcodes.is_idle, kernel.outputs)):
         reads, writes = _reads_and_writes(work)
         _add_accesses("read", reads, work)
         _add_accesses("write", writes, work)
@@ -108,7 +108,9 @@ def _needed_shares(kernel: Kernel) -> dict[Op, float]:
     shares are propagated backwards from the outputs.
     """
     needed = defaultdict(float, dict.fromkeys(kernel.outputs, 1.0))
-    in_place = [op for op in map(opcodes.origin, kernel.outputs) if op.opcode in opcodes.UPDATES]
+    in_place = [
+        op for op in map(opcodes.behind_bitcasts, kernel.outputs) if op.opcode in opcodes.UPDATES
+    ]
     for op in reversed(kernel.body):
         result_share = needed[op]
         for index, operand in enumerate(op.operands):

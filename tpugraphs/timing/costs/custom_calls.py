@@ -22,7 +22,7 @@ _NARROW_TYPES = {"int8": "s8", "int4": "s4", "float8": "f8"}
 @register("fusion")
 def _closed_fusion(op: Op, work: Work) -> None:
     """Adds the stated work of a fusion whose inside the profile does not show."""
-    if opcodes.moves_nothing(op):
+    if opcodes.is_idle(op):
         return
     has_matmul = op.proto.fusion_kind in (b"kOutput", b"kConvolution")
     stated = stated_cost(op)
@@ -35,7 +35,7 @@ def _closed_fusion(op: Op, work: Work) -> None:
 @register("custom-call")
 def _custom_call(op: Op, work: Work) -> None:
     """Adds the work that a custom call's backend config gives, if no pattern matches the call."""
-    if opcodes.moves_nothing(op):
+    if opcodes.is_idle(op):
         return
     counted = pallas_cost(op)
     stated = stated_cost(op)

@@ -59,7 +59,7 @@ def _collective(op: Op, work: Work) -> None:
         share = 0
     elif op.opcode == "all-reduce" and kernel_op.bytes < op.bytes:
         # The kernel keeps only a part of the sum, so it is costed as a reduce-scatter.
-        op = op.reading(op.operands)  # This is a copy.
+        op = op.with_operands(op.operands)  # This is a copy.
         op.opcode = "reduce-scatter"
     for term, amount in traffic_of(op, work.cluster)._asdict().items():
         seconds = amount * MICROSECOND if term == "hops" else amount  # Hops come as a count.

@@ -132,7 +132,7 @@ def _add_parallel_sort(rows: _Rows, work: Work, *, may_use_radix: bool) -> None:
         _add_radix_sort(rows, radix_work)
         bitonic_work = Work(work.kernel, work.cluster, work.needed)
         _add_bitonic_sort(rows, bitonic_work)
-        faster_work = min(radix_work, bitonic_work, key=Work.expected_seconds)
+        faster_work = min(radix_work, bitonic_work, key=Work.unfitted_seconds)
         work.add_terms(faster_work.terms)
     else:
         _add_bitonic_sort(rows, work)

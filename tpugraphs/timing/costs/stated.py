@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError, first_few
-from tpugraphs.compiler.opcodes import moves_nothing
+from tpugraphs.compiler.opcodes import is_idle
 from tpugraphs.xla.attributes import StatedCost, backend_setting
 from tpugraphs.xla.kernels import MATMULS, Kernel, Schedule
 from tpugraphs.xla.messages import text
@@ -60,7 +60,7 @@ def _main_kernels(kernels: list[Kernel]) -> list[Kernel]:
     custom_calls = [
         kernel
         for kernel in kernels
-        if kernel.hero.opcode == "custom-call" and not moves_nothing(kernel.hero)
+        if kernel.hero.opcode == "custom-call" and not is_idle(kernel.hero)
     ]
     if custom_calls:
         return custom_calls

@@ -105,9 +105,9 @@ class Work:
         """Returns the elements of an op's results, with the padding of their tiles."""
         return sum(stored_elements(shape, self.device) for shape in op.shapes)
 
-    def expected_seconds(self) -> float:
+    def unfitted_seconds(self) -> float:
         """Returns the unfitted roofline's time, by which a compiler's choice can be guessed."""
-        roofline = Roofline.expected(self.device.platform)
+        roofline = Roofline.unfitted(self.device.platform)
         terms = np.array([list(self.terms.values())])  # [1, terms]
         return float(roofline.seconds(terms)[0])
 

@@ -106,7 +106,7 @@ def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
     settings = fit_assumptions(model.platform)
     is_neighbour = measured.shares > 0
     if network:
-        model = replace(model, network=network, neighbours=Neighbours.nothing())
+        model = replace(model, network=network, neighbours=Neighbours.empty())
         if left_out:
             # A network with so much to learn from needs help only with work that is not counted.
             is_neighbour &= ~measured.is_known
@@ -114,7 +114,7 @@ def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
     is_fresh = not model.programs or bool(left_out)
     model = replace(
         model,
-        neighbours=model.neighbours.followed_by(added, model.assumptions),
+        neighbours=model.neighbours.merged_with(added, model.assumptions),
         programs=model.programs + len(measured.workloads),
     )
 
@@ -124,7 +124,7 @@ def finished(fit: Fit, network: TrainedNetwork | None = None) -> DeviceModel:
     errors = log_errors(model, left_out)
     if len(errors) < settings.fewest_errors:
         return model
-    return replace(model, spread=half_width_of(errors, model.platform))
+    return replace(model, half_width=half_width_of(errors, model.platform))
 
 
 def half_width_of(errors: ArrayLike, platform: str) -> float:

@@ -64,7 +64,7 @@ class Measurements:
         self._program_of_kernel = np.repeat(np.arange(len(workloads)), sizes)
 
         # What overlaps, and how a total divides among kernels, is judged by the unfitted roofline.
-        unfitted = Roofline.expected(self.platform)
+        unfitted = Roofline.unfitted(self.platform)
         self._exposure = np.concatenate(
             [workload.exposure(unfitted.seconds(workload.terms)) for workload in workloads]
         )

@@ -14,7 +14,7 @@ from tpugraphs.hardware.slices import Slice, slice_named
 from tpugraphs.timing.costs.counting import WorkCache
 from tpugraphs.timing.learning.measurements import Measurements, by_device
 from tpugraphs.timing.model.workload import Workload, measured_workload
-from tpugraphs.xla.attributes import is_of_a_gpu
+from tpugraphs.xla.attributes import is_gpu_instruction
 
 
 def workloads_of(profiles: Iterable[Profile], device: DeviceLike | None = None) -> list[Workload]:
@@ -98,12 +98,12 @@ def _platform_of(profiles: list[Profile]) -> str:
     ops = [kernel.op for profile in profiles for kernel in profile.timings]
     if any(shape.tile for op in ops for shape in op.shapes):
         return "tpu"
-    return "gpu" if any(is_of_a_gpu(op.proto) for op in ops) else "cpu"
+    return "gpu" if any(is_gpu_instruction(op.proto) for op in ops) else "cpu"
 
 
 def _misfit(workloads: list[Workload]) -> float:
     """Returns how far the measured times lie from the unfitted roofline's."""
     measurements = Measurements(workloads)
     labels = measurements.labels
-    errors = labels.errors(Roofline.expected(measurements.platform))
+    errors = labels.errors(Roofline.unfitted(measurements.platform))
     return float(np.abs(errors) @ labels.weights**2)

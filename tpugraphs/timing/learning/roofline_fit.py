@@ -18,7 +18,7 @@ from scipy import optimize
 from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import entries_of
 from tpugraphs.assumptions.fits import fit_assumptions
-from tpugraphs.hardware.roofline import NAMES, Roofline
+from tpugraphs.hardware.roofline import COEFFICIENTS, Roofline
 from tpugraphs.timing.learning.measurements import Labels
 
 _TOLERANCE = 1e-5  # A fit ends when a round lowers its loss by less than this share.
@@ -54,7 +54,7 @@ def fit_platform(
     if term_slopes is None:
         term_slopes = {name: np.zeros((*labels[name].terms.shape, 0)) for name in labels}
     parameter_count = next(iter(term_slopes.values())).shape[-1]
-    centre = Roofline.expected(platform).logs
+    centre = Roofline.unfitted(platform).logs
     maps = offset_maps(platform, list(labels))
     offset_count = maps[platform].shape[1]
 
@@ -97,7 +97,7 @@ def refit(start: Roofline, labels: Labels, prior_width: float) -> Roofline:
     def residuals(offsets: np.ndarray) -> np.ndarray:
         return np.concatenate([offsets, _misfit(start.logs + offsets * prior_width, labels)])
 
-    solution = optimize.least_squares(residuals, np.zeros(len(NAMES)), ftol=_TOLERANCE)
+    solution = optimize.least_squares(residuals, np.zeros(len(COEFFICIENTS)), ftol=_TOLERANCE)
     return Roofline(start.logs + solution.x * prior_width)
 
 
@@ -107,7 +107,7 @@ def offset_maps(platform: str, devices: list[str]) -> dict[str, np.ndarray]:
     The offsets are first the platform's, and then those of each device in turn. Each matrix is
     `[coefficients, offsets]`. The one under the platform's name is for a device without offsets.
     """
-    count = len(NAMES)
+    count = len(COEFFICIENTS)
     shared = np.zeros((count, count * (len(devices) + 1)))
     shared[:, :count] = np.diag(_prior_widths(platform))
     maps = {platform: shared}
@@ -130,12 +130,12 @@ def information_of(roofline: Roofline, labels: Labels) -> np.ndarray:
 @cache
 def _prior_widths(platform: str) -> np.ndarray:
     entries = entries_of(Coefficients)
-    return np.array([entries[name].widths[platform] for name in NAMES])
+    return np.array([entries[name].widths[platform] for name in COEFFICIENTS])
 
 
 def _slopes(logs: np.ndarray, labels: Labels) -> np.ndarray:
     """Returns the derivatives of the misfit, as `[labels, coefficients]`."""
-    moved = [_misfit(logs + step, labels) for step in np.eye(len(NAMES)) * _DIFFERENCE]
+    moved = [_misfit(logs + step, labels) for step in np.eye(len(COEFFICIENTS)) * _DIFFERENCE]
     return np.transpose(moved - _misfit(logs, labels)) / _DIFFERENCE
 
 

@@ -18,7 +18,7 @@ from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.assumptions.passes import PassAssumptions
 from tpugraphs.assumptions.table import Assumptions, fitted_parameters
 from tpugraphs.hardware.devices import known_devices
-from tpugraphs.hardware.roofline import NAMES, Roofline
+from tpugraphs.hardware.roofline import COEFFICIENTS, Roofline
 from tpugraphs.timing.learning.fitting import half_width_of, log_errors
 from tpugraphs.timing.learning.roofline_fit import offset_maps
 from tpugraphs.timing.learning.task import Models
@@ -122,7 +122,7 @@ class StepFit:
 
         exposed = counted.exposed(prediction.timeline)
         by_coefficient = _roofline_slopes(model.roofline, counted.terms) @ exposed
-        is_of_generation = np.equal(self._generations, generation_of(device))
+        is_of_generation = np.isin(self._generations, generation_of(device))
         by_parameter = [
             self._seconds_if_moved(step, model, name) / prediction.total - 1
             for name in self._parameters
@@ -218,6 +218,6 @@ def corrected(model: DeviceModel, workloads: Sequence[Workload]) -> DeviceModel:
 
 def _roofline_slopes(roofline: Roofline, terms: np.ndarray) -> np.ndarray:
     """Returns the slopes of the kernels' log times, as `[coefficients, kernels]`."""
-    steps = np.eye(len(NAMES)) * _COEFFICIENT_STEP
+    steps = np.eye(len(COEFFICIENTS)) * _COEFFICIENT_STEP
     moved = [Roofline(roofline.logs + step).seconds(terms) for step in steps]
     return np.log(moved / roofline.seconds(terms)) / _COEFFICIENT_STEP

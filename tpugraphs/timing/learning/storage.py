@@ -22,7 +22,7 @@ from tpugraphs.base.formats import migrate_time_arrays
 from tpugraphs.base.settings import Settings
 from tpugraphs.gnn import storage
 from tpugraphs.gnn.weights import under, weights_of
-from tpugraphs.hardware.roofline import NAMES, TERMS, Roofline
+from tpugraphs.hardware.roofline import COEFFICIENTS, TERMS, Roofline
 from tpugraphs.timing.model.device_model import CallFactors, DeviceModel, Steps, TrainedNetwork
 from tpugraphs.timing.model.features import FEATURE_VERSION, POINT_WIDTH
 from tpugraphs.timing.model.neighbours import Coverage, Neighbours
@@ -141,7 +141,7 @@ def _description_of(model: DeviceModel, platform_table: Mapping[str, Any]) -> di
     steps = None
     if model.steps:
         steps = {
-            "spreads": model.steps.spreads,
+            "spreads": model.steps.half_widths,
             "scale": model.steps.scale,
             "corrections": model.steps.corrections,
             "sustained": model.steps.sustained,
@@ -149,7 +149,7 @@ def _description_of(model: DeviceModel, platform_table: Mapping[str, Any]) -> di
     return {
         "assumptions": departures,
         "programs": model.programs,
-        "spread": model.spread,
+        "spread": model.half_width,
         "roofline": model.roofline.coefficients,
         "call": model.call._asdict(),
         "steps": steps,
@@ -175,7 +175,7 @@ def _read_device(
         raise InputError(f"is for {name[:80]!r}, which is not known. Upgrade tpugraphs.")
     stored_terms = [term for term in stored.terms or stored.roofline if term in TERMS]
     is_whole = (
-        set(stored.roofline) <= set(NAMES)
+        set(stored.roofline) <= set(COEFFICIENTS)
         and set(stored.call) == set(CallFactors._fields)
         and _are_neighbours_whole(under(arrays, "neighbours"), len(stored_terms))
         and _is_network_whole(stored.architecture, arrays)
@@ -188,7 +188,7 @@ def _read_device(
     if weights and stored.architecture:
         network = TrainedNetwork(stored.architecture, weights, Coverage(arrays["coverage"]))
     # A coefficient that came after the model was stored has the centre of its prior.
-    coefficients = Roofline.expected(platform).coefficients | stored.roofline
+    coefficients = Roofline.unfitted(platform).coefficients | stored.roofline
     return DeviceModel(
         platform=platform,
         roofline=Roofline.of(coefficients),
@@ -197,14 +197,14 @@ def _read_device(
         neighbours=_read_neighbours(under(arrays, "neighbours"), stored_terms),
         call=CallFactors(**stored.call),
         programs=stored.programs,
-        spread=stored.spread,
+        half_width=stored.spread,
         steps=_read_steps(stored.steps) if stored.steps else None,
     )
 
 
 def _are_neighbours_whole(arrays: Mapping[str, AnyArray], term_count: int) -> bool:
     count = len(arrays.get("seconds", ()))
-    empty = Neighbours.nothing().arrays
+    empty = Neighbours.empty().arrays
     expected = {key: (count, *array.shape[1:]) for key, array in empty.items()}
     expected["terms"] = (count, term_count)
     return {key: array.shape for key, array in arrays.items()} == expected

@@ -20,7 +20,7 @@ from jax import Array
 from tpugraphs.assumptions.fits import fit_assumptions
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.gnn import layers
-from tpugraphs.gnn.optimising import Rates, rise_and_decay
+from tpugraphs.gnn.optimising import Rates, warmup_cosine
 from tpugraphs.gnn.task import Snapshot, Task, Validation
 from tpugraphs.gnn.weights import Weights, under, weights_of
 from tpugraphs.timing.costs.work import Work
@@ -31,7 +31,7 @@ from tpugraphs.timing.model.device_model import (
     graphs_among,
     is_told_by_sizes,
 )
-from tpugraphs.timing.model.gpu_features import generation_of, kind_of
+from tpugraphs.timing.model.gpu_features import category_of, generation_of
 from tpugraphs.timing.model.neighbours import Coverage
 from tpugraphs.timing.model.network import (
     BATCH_KERNELS,
@@ -205,7 +205,7 @@ class TimeTask(Task[Models]):
         """Returns AdamW's rates. The learning rate has a linear warmup and a cosine decay."""
         steps = max(self.steps, 1)
         warmup_steps = self.steps // _SETTINGS.warm_up_parts
-        learning_rate = _SETTINGS.learning_rate * rise_and_decay(step, steps, warmup_steps)
+        learning_rate = _SETTINGS.learning_rate * warmup_cosine(step, steps, warmup_steps)
         # A run that exceeds the longest default decays less in each step, and as much in all.
         weight_decay = _SETTINGS.weight_decay * min(1, _SETTINGS.most_training_steps / steps)
         return Rates(learning_rate, weight_decay, clip_norm=_SETTINGS.gradient_clip_norm)
@@ -254,7 +254,7 @@ def _architecture_for(platform: str, works: Sequence[Work]) -> Architecture:
     if platform != "gpu":
         return Architecture(sees_loops=platform == "cpu")
     generations = {generation_of(work.device) for work in works}
-    category_counts = Counter(kind_of(work) for work in works)
+    category_counts = Counter(category_of(work) for work in works)
     spanned_categories = [
         category
         for category, count in category_counts.items()

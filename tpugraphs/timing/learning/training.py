@@ -84,7 +84,7 @@ def from_kernels(
         information[name] = information["gpu"]
     if cards and "gpu" not in cards:
         # This model is for cards that were not measured, so its interval is a guess.
-        models["gpu"] = replace(models["gpu"], programs=0, spread=None)
+        models["gpu"] = replace(models["gpu"], programs=0, half_width=None)
     return KernelFit(models, information)
 
 

@@ -80,14 +80,14 @@ class Steps(NamedTuple):
     """What whole steps have taught, beyond the roofline and the assumptions that they moved.
 
     Attributes:
-        spreads: the interval's half-width for the time in plain matmuls, and for the rest. Both
+        half_widths: the interval's half-width for the time in plain matmuls, and for the rest. Both
             come from groups of steps that were left out. It is None if there were too few.
         scale: the factor that a user's own steps call for.
         corrections: how many steps the user has given.
         sustained: how much longer a GPU's kernels take within a step than when timed alone.
     """
 
-    spreads: tuple[float, float] | None = None
+    half_widths: tuple[float, float] | None = None
     scale: float = 1
     corrections: int = 0
     sustained: float = 1
@@ -103,7 +103,7 @@ class Prediction(NamedTuple):
         timeline: when each kernel runs.
         overhead: the seconds of the call outside its kernels.
         matmul_share: the share of the kernels' time in matmuls that the matrix unit limits.
-        spread: the half-width of the 80% interval of `total`, as a logarithm.
+        half_width: the half-width of the 80% interval of `total`, as a logarithm.
     """
 
     profiled: np.ndarray
@@ -112,7 +112,7 @@ class Prediction(NamedTuple):
     timeline: Timeline
     overhead: float
     matmul_share: float
-    spread: float
+    half_width: float
 
     @property
     def total(self) -> float:
@@ -121,7 +121,7 @@ class Prediction(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        return self.total * exp(-self.spread), self.total * exp(self.spread)
+        return self.total * exp(-self.half_width), self.total * exp(self.half_width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +136,8 @@ class DeviceModel:
         neighbours: measured kernels, which correct others that are like them.
         call: turns the times of kernels into that of a call.
         programs: how many programs it has learned from.
-        spread: the half-width of the 80% interval on programs that were left out, as a logarithm.
-            It is None if there were too few.
+        half_width: the half-width of the 80% interval on programs that were left out, as a
+            logarithm. It is None if there were too few.
         steps: what whole steps have taught, if any have.
     """
 
@@ -145,16 +145,16 @@ class DeviceModel:
     roofline: Roofline
     assumptions: Assumptions
     network: TrainedNetwork | None = None
-    neighbours: Neighbours = field(default_factory=Neighbours.nothing)
+    neighbours: Neighbours = field(default_factory=Neighbours.empty)
     call: CallFactors = field(default_factory=CallFactors)
     programs: int = 0
-    spread: float | None = None
+    half_width: float | None = None
     steps: Steps | None = None
 
     @classmethod
     def untrained(cls, platform: str) -> "DeviceModel":
         """Returns the model before any fit, with every number at the centre of its prior."""
-        return cls(platform, Roofline.expected(platform), default_assumptions(platform))
+        return cls(platform, Roofline.unfitted(platform), default_assumptions(platform))
 
     @cached_property
     def checksum(self) -> str:
@@ -191,7 +191,7 @@ class DeviceModel:
             timeline=timeline,
             overhead=self._overhead(workload, timeline.seconds),
             matmul_share=matmul_share,
-            spread=float(half_width),
+            half_width=float(half_width),
         )
 
     def network_factors(self, kernels: DistinctKernels) -> tuple[np.ndarray, np.ndarray]:
@@ -222,7 +222,7 @@ class DeviceModel:
     def _overhead(self, workload: Workload, in_kernels: float) -> float:
         """Returns the seconds for starting the program, and for waiting on the slowest host."""
         cluster = workload.cluster
-        doublings = log2(cluster.size / cluster.joined)
+        doublings = log2(cluster.size / cluster.linked_devices)
         starting = self.call.overhead(in_kernels, self.roofline.dispatch, self.assumptions)
         return starting + in_kernels * self.assumptions.loss_per_doubling * doublings
 
@@ -239,14 +239,14 @@ class DeviceModel:
         guess = assumed.measured_half_width if self.programs else assumed.unmeasured_half_width
         half_widths = np.full(len(workload.works), guess)
 
-        if self.spread is None:
+        if self.half_width is None:
             half_widths += sureness * (assumed.recalled_half_width - half_widths)
         else:
             familiarity = trust if self.network else sureness
-            half_widths += familiarity * (hypot(self.spread, assumed.drift) - half_widths)
+            half_widths += familiarity * (hypot(self.half_width, assumed.drift) - half_widths)
 
-        if self.steps and self.steps.spreads:
-            of_steps = np.dot(self.steps.spreads, [matmul_share, 1 - matmul_share])
+        if self.steps and self.steps.half_widths:
+            of_steps = np.dot(self.steps.half_widths, [matmul_share, 1 - matmul_share])
             half_widths += _step_likeness(workload) * (of_steps - half_widths)
 
         is_unchecked = np.array([work.is_unchecked for work in workload.works], bool)
@@ -263,7 +263,7 @@ def is_told_by_sizes(works: list[Work], architecture: Architecture) -> np.ndarra
     categories = set(architecture.kinds) - {"fusion"}
     if not categories:
         return np.zeros(len(works), bool)
-    return np.array([gpu_features.kind_of(work) in categories for work in works], bool)
+    return np.array([gpu_features.category_of(work) in categories for work in works], bool)
 
 
 def graphs_among(

@@ -72,7 +72,7 @@ _BLANK_NODE_OPCODES = {"dot": "dot", "attention": "custom-call", "collective": "
 _NO_EDGES = np.zeros((0, 2), np.int32)
 
 
-def kind_of(work: Work) -> str:
+def category_of(work: Work) -> str:
     """Returns a kernel's category. A convolution over several taps counts as a "fusion"."""
     if isinstance(work.product, Attention):
         return "attention"
@@ -106,7 +106,7 @@ def graphs_of(works: Sequence[Work], generations: Sequence[str]) -> list[KernelG
 
 
 def _graph_of(work: Work, generations: Sequence[str]) -> KernelGraph:
-    category = kind_of(work)
+    category = category_of(work)
     columns: list[ArrayLike] = []
     for column_category, width in _CATEGORY_WIDTHS.items():
         if column_category == category:
@@ -203,7 +203,16 @@ def _attention_features(attention: Attention, device: Device) -> list[float]:
     moved_bytes = _PAIR_BYTES * batch * depth * (heads * queries + kv_heads * keys_read)
     forward_seconds = attention._replace(is_backward=False).flops / device.matrix_flops
     padded_depth = 2 ** ceil(np.log2(depth))
-    sizes = (batch, queries, keys_read, attention.seen, heads, kv_heads, heads_per_kv_head, depth)
+    sizes = (
+        batch,
+        queries,
+        keys_read,
+        attention.keys_per_query,
+        heads,
+        kv_heads,
+        heads_per_kv_head,
+        depth,
+    )
 
     # A library can split a sequence's work into blocks in three ways: by the queries of each head,
     # by all the queries that share a head of keys, or by the keys.
@@ -220,7 +229,7 @@ def _attention_features(attention: Attention, device: Device) -> list[float]:
         log(padded_depth / depth),
         _log_padding(queries, _QUERY_BLOCK_ROWS),
         _log_padding(queries_per_kv_head, _QUERY_BLOCK_ROWS),
-        _log_padding(attention.seen, _QUERY_BLOCK_ROWS),
+        _log_padding(attention.keys_per_query, _QUERY_BLOCK_ROWS),
         log(keys / keys_read),
         *_fourier_features([batch * kv_heads, keys, heads_per_kv_head]),
         queries == 1,

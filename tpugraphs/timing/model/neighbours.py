@@ -74,7 +74,7 @@ class Neighbours:
     weights: np.ndarray
 
     @classmethod
-    def nothing(cls) -> "Neighbours":
+    def empty(cls) -> "Neighbours":
         """Returns an empty set of neighbours, which corrects nothing."""
         return cls(
             points=np.zeros((0, POINT_WIDTH)),
@@ -93,7 +93,7 @@ class Neighbours:
             "weights": self.weights,
         }
 
-    def followed_by(self, later: "Neighbours", assumed: Assumptions) -> "Neighbours":
+    def merged_with(self, later: "Neighbours", assumed: Assumptions) -> "Neighbours":
         """Returns these neighbours together with ones that were measured later.
 
         A kernel that was measured again keeps only its later time. If there are more kernels than

@@ -61,7 +61,9 @@ class Timeline:
     has_collective: bool = False
 
     @classmethod
-    def of_list(cls, seconds: Mapping[Kernel, float], runs: Mapping[Kernel, float]) -> "Timeline":
+    def of_unordered(
+        cls, seconds: Mapping[Kernel, float], runs: Mapping[Kernel, float]
+    ) -> "Timeline":
         """Returns the timeline of a profile that lists kernels but not their order.
 
         Asynchronous transfers count as hidden.

@@ -36,7 +36,7 @@ class Workload:
     Attributes:
         cluster: the devices that the program runs on.
         schedule: its kernels in their order.
-        kinds: the row of each kernel that may run.
+        rows: the row of each kernel that may run.
         works: the work of each distinct kernel.
         runs: how often each kernel of a row runs in one call of the program.
         profile: what was measured of the program, if anything.
@@ -44,7 +44,7 @@ class Workload:
 
     cluster: Slice
     schedule: Schedule
-    kinds: dict[Kernel, int]
+    rows: dict[Kernel, int]
     works: list[Work]
     runs: np.ndarray
     profile: Profile | None = None
@@ -107,13 +107,13 @@ class Workload:
     @cached_property
     def counts(self) -> np.ndarray:
         """How many of the program's kernels share each row."""
-        return np.bincount(list(self.kinds.values()), minlength=len(self.works))
+        return np.bincount(list(self.rows.values()), minlength=len(self.works))
 
     @cached_property
     def program_features(self) -> np.ndarray:
         """Features that tell whether a kernel finds its data in a cache, and its cores idle."""
         program_bytes = np.array([work.padded_bytes for work in self.works]) @ self.counts
-        columns: list[ArrayLike] = [self.runs, len(self.kinds), program_bytes, self.counts]
+        columns: list[ArrayLike] = [self.runs, len(self.rows), program_bytes, self.counts]
         features = np.stack(np.broadcast_arrays(*columns), axis=1)
         return np.log1p(features).reshape(-1, PROGRAM_WIDTH)
 
@@ -123,8 +123,8 @@ class Workload:
         times = defaultdict(list)
         timings = self.profile.timings if self.profile else {}
         for kernel, timing in timings.items():
-            if kernel in self.kinds and timing.seconds > 0 and not self.is_overlapped(kernel):
-                times[self.kinds[kernel]].append(timing.seconds)
+            if kernel in self.rows and timing.seconds > 0 and not self.is_overlapped(kernel):
+                times[self.rows[kernel]].append(timing.seconds)
         return np.array([np.mean(times.get(row, np.nan)) for row in range(len(self.works))])
 
     def is_overlapped(self, kernel: Kernel) -> bool:
@@ -145,8 +145,8 @@ class Workload:
     def timeline(self, seconds: np.ndarray, assumed: Assumptions) -> Timeline:
         """Plays the schedule out in time, given the seconds of each distinct kernel."""
         by_row = seconds.tolist()
-        by_kernel = defaultdict(float, {kernel: by_row[row] for kernel, row in self.kinds.items()})
-        fetching = {kernel: self.works[row].fetching_share for kernel, row in self.kinds.items()}
+        by_kernel = defaultdict(float, {kernel: by_row[row] for kernel, row in self.rows.items()})
+        fetching = {kernel: self.works[row].fetching_share for kernel, row in self.rows.items()}
         walk = Walk(by_kernel, self.cluster, assumed, fetching)
         return _timeline_of(self.schedule, walk, self.profile)
 
@@ -154,7 +154,7 @@ class Workload:
         """Returns the seconds that each distinct kernel adds to the whole."""
         seconds = np.zeros(len(self.works))
         for kernel, _, exposed_seconds in timeline.totals():
-            seconds[self.kinds[kernel]] += exposed_seconds
+            seconds[self.rows[kernel]] += exposed_seconds
         return seconds
 
     def exposure(self, seconds: np.ndarray) -> np.ndarray:
@@ -198,5 +198,5 @@ def _timeline_of(schedule: Schedule, walk: Walk, profile: Profile | None) -> Tim
         return walk.through(schedule)
     runs: Mapping[Kernel, float] = {kernel: time.runs for kernel, time in profile.timings.items()}
     if not profile.schedule:
-        return Timeline.of_list(walk.seconds, runs)
+        return Timeline.of_unordered(walk.seconds, runs)
     return walk._replace(runs=runs or None).through(schedule)

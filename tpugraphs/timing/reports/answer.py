@@ -17,7 +17,7 @@ from tpugraphs.compiler.backend import Route
 from tpugraphs.compiler.planning import Plan
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.hardware.hosts import described_network, is_tight, more_memory_advice
-from tpugraphs.timing.reports.budget import Units
+from tpugraphs.timing.reports.budget import JobUnits
 from tpugraphs.timing.reports.diagnosis.blame import Blame, breakdown
 from tpugraphs.timing.reports.diagnosis.buffers import BufferEstimate, buffer_rows
 from tpugraphs.timing.reports.diagnosis.evidence import Evidence, Finding
@@ -110,7 +110,7 @@ class Estimate:
     network_seconds: float
     scenario: Scenario
     _evidence: Evidence
-    _units: Units
+    _units: JobUnits
 
     @property
     def fits(self) -> bool:

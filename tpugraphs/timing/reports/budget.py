@@ -60,7 +60,7 @@ class Budget(NamedTuple):
         return self.tokens / work
 
 
-class Units(NamedTuple):
+class JobUnits(NamedTuple):
     """All that is needed to tell one program's time in the user's units.
 
     Attributes:
@@ -74,16 +74,16 @@ class Units(NamedTuple):
     model_flops: float | None = None
 
 
-NO_UNITS = Units(Budget(None, {}))
+NO_JOB_UNITS = JobUnits(Budget(None, {}))
 
 
-def units_of(function: object, work: float | None, budget: Budget) -> Units:
+def job_units_of(function: object, work: float | None, budget: Budget) -> JobUnits:
     """Returns a program's units. A stated `work` takes the place of a language model's tokens."""
-    units = Units(budget)
+    units = JobUnits(budget)
     language_model = summary_of(function)
     if language_model:
         tokens = language_model.tokens
-        units = Units(budget, float(tokens.per_call), tokens.model_flops)
+        units = JobUnits(budget, float(tokens.per_call), tokens.model_flops)
     if work is not None:
         units = units._replace(work=amount_of("the work of a call", work))
     budget.calls(units.work)  # This raises early if the job has a size but a call has no work.

@@ -10,7 +10,7 @@ from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
 from tpugraphs.timing.reports.kernel_rows import bounds_of, kernel_identity
 
-SMALLEST_JUDGED = 5e-6  # Seconds. A shorter kernel's time is mostly the profiler's.
+SHORTEST_JUDGED_SECONDS = 5e-6  # Seconds. A shorter kernel's time is mostly the profiler's.
 
 
 class Compared(TypedDict):
@@ -45,7 +45,7 @@ def compared(model: DeviceModel, workload: Workload) -> Compared:
 
     rows: list[dict[str, Any]] = []
     for kernel, timing in timings.items():
-        distinct = workload.kinds.get(kernel)
+        distinct = workload.rows.get(kernel)
         if distinct is None or workload.is_overlapped(kernel):
             continue
         is_unknown = workload.works[distinct].unknown and not prediction.is_recalled[distinct]
@@ -75,12 +75,14 @@ def compared(model: DeviceModel, workload: Workload) -> Compared:
 def summary(programs: Sequence[Compared]) -> dict[str, Any]:
     """Returns the errors of whole "programs" and of their "kernels".
 
-    Errors are shares of the measured time. Kernels that are shorter than `SMALLEST_JUDGED` are
+    Errors are shares of the measured time. Kernels shorter than `SHORTEST_JUDGED_SECONDS` are
     left out. The programs' "coverage" is the share whose measured time lies in their interval.
     """
     timed_programs = [program for program in programs if program["measured_seconds"]]
     kernels = [kernel for program in programs for kernel in program["kernels"]]
-    judged_kernels = [kernel for kernel in kernels if kernel["measured_seconds"] >= SMALLEST_JUDGED]
+    judged_kernels = [
+        kernel for kernel in kernels if kernel["measured_seconds"] >= SHORTEST_JUDGED_SECONDS
+    ]
     is_covered = [_is_in_interval(program) for program in timed_programs]
     coverage = float(np.mean(is_covered)) if is_covered else None
     return {

@@ -80,7 +80,7 @@ def kernel_rows(
     """Returns a row for the kernels that do the same work for the same line, costliest first."""
     totals_by_work_and_line = defaultdict(list)
     for kernel, kernel_runs, kernel_seconds in prediction.timeline.totals():
-        work = workload.works[workload.kinds[kernel]]
+        work = workload.works[workload.rows[kernel]]
         totals_by_work_and_line[work, kernel.source].append((kernel, kernel_runs, kernel_seconds))
 
     bounds = bounds_of(roofline, workload)
@@ -90,7 +90,7 @@ def kernel_rows(
         if not any(runs):
             continue
         # The same work is several distinct kernels if its kernels differ in how often they run.
-        distinct = [workload.kinds[kernel] for kernel in kernels]
+        distinct = [workload.rows[kernel] for kernel in kernels]
         row = KernelEstimate(
             **kernel_identity(kernels[0]),
             seconds=float(prediction.seconds[distinct] @ runs / sum(runs)),

@@ -79,7 +79,7 @@ def optimiser_ops(flow: Dataflow) -> set[Op]:
     return set(with_their_inputs) - up_to_gradient
 
 
-def require_keys(keys: Sequence[str]) -> None:
+def require_breakdown_keys(keys: Sequence[str]) -> None:
     """Raises unless the keys are one or more of `Blame`'s fields, with none repeated."""
     if keys and all(key in Blame._fields and keys.count(key) == 1 for key in keys):
         return
@@ -90,7 +90,7 @@ def require_keys(keys: Sequence[str]) -> None:
 
 def breakdown(seconds_by_blame: Mapping[Blame, float], keys: Sequence[str]) -> pd.DataFrame:
     """Returns the `seconds` and their `share`, summed by some of `Blame`'s fields, most first."""
-    require_keys(keys)
+    require_breakdown_keys(keys)
     totals: dict[tuple[str, ...], float] = defaultdict(float)
     for blame, seconds in seconds_by_blame.items():
         group = tuple(getattr(blame, key) for key in keys)

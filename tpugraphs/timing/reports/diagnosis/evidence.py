@@ -152,7 +152,7 @@ class Evidence:
 
     def work(self, kernel: Kernel) -> Work:
         """Returns the work of one run of a kernel."""
-        return self.workload.works[self.workload.kinds[kernel]]
+        return self.workload.works[self.workload.rows[kernel]]
 
     def phase(self, op: Op) -> str:
         """Returns an op's phase: "forward", "recomputation", "backward" or "optimiser"."""

@@ -79,12 +79,14 @@ class AlgorithmAssumptions:
         "one sector in turn.",
         source="NVIDIA's CUDA programming guide.",
     )
-    atomic_seconds: float = guess(
+    atomic_seconds: float = parameter(
         1.2e-09,
         "s",
         "One atomic update of a sector of a GPU's cache takes this long, which is two clocks of "
         "the cache.",
-        source="It was set with one report in view: openxla/xla, issue 26371.",
+        width=by_platform(tpu=0, gpu=0.7, cpu=0),
+        labels="kernels",
+        source="The centre comes from one report: openxla/xla, issue 26371.",
     )
     narrowest_atomic_bits: int = fact(
         32,
@@ -93,12 +95,14 @@ class AlgorithmAssumptions:
         "narrower ones by compare-and-swap.",
         source="openxla/xla, issue 26371.",
     )
-    compare_and_swap_slowdown: float = guess(
+    compare_and_swap_slowdown: float = parameter(
         19,
         "ratio",
         "A GPU adds elements that are too narrow for its atomic operations by compare-and-swap, "
         "which starts over after a collision. That takes this many times as long.",
-        source="It was set with one report in view: openxla/xla, issue 26371.",
+        width=by_platform(tpu=0, gpu=0.7, cpu=0),
+        labels="kernels",
+        source="The centre comes from one report: openxla/xla, issue 26371.",
     )
     crowded_updates: float = guess(
         100,
@@ -137,12 +141,14 @@ class AlgorithmAssumptions:
         "CUB's radix sort handles this many bits of the key in each pass.",
         source="CUB's documentation.",
     )
-    radix_slowdown: float = guess(
+    radix_slowdown: float = parameter(
         1.2,
         "ratio",
         "A pass of a radix sort takes this many times as long as a plain copy, since its writes "
         "are scattered.",
-        source="It was set with one report in view: jax-ml/jax, issue 34912.",
+        width=by_platform(tpu=0, gpu=0.3, cpu=0),
+        labels="kernels",
+        source="The centre comes from one report: jax-ml/jax, issue 34912.",
     )
     widest_radix_key: int = fact(
         32,
@@ -226,12 +232,14 @@ class AlgorithmAssumptions:
         "Bluestein's algorithm takes this many times as long as a plain Fourier transform, since "
         "it does three transforms of at least twice the length.",
     )
-    fft_passes_per_stage: float = guess(
+    fft_passes_per_stage: float = parameter(
         3,
         "passes through memory",
         "Each stage of a TPU's Fourier transform makes this many passes: a matmul, a product with "
         "twiddle factors and a transposition.",
-        source="It was set with one report in view: vllm-project/tpu-inference, pull request 2967.",
+        width=by_platform(tpu=0.7, gpu=0, cpu=0),
+        labels="kernels",
+        source="The centre comes from one report: vllm-project/tpu-inference, pull request 2967.",
     )
 
     # Factorisations. Each cost is a pair: the arithmetic as a multiple of n³, and the microseconds

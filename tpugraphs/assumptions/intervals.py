@@ -6,7 +6,7 @@ half-width of h, it runs from the estimate divided by exp(h) to the estimate tim
 
 from dataclasses import dataclass
 
-from tpugraphs.assumptions.entries import by_platform, guess
+from tpugraphs.assumptions.entries import by_platform, guess, parameter
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,15 @@ class IntervalAssumptions:
 
     # These decide how far a network is trusted. A distance is one between the points of kernels,
     # which `timing/model/features.py` defines.
-    network_reach: float = guess(
+    network_reach: float = parameter(
         by_platform(tpu=1.0, gpu=1.5, cpu=4.0),
         "distance",
         "At this distance from the kernels that a network learned from, half of its correction is "
         "applied. Further away a TPU's roofline is the better guide, while a CPU's is poor "
         "anywhere.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=0.25, gpu=0.35, cpu=0),
+        labels="steps",
+        source="Our judgement. The CPU's value was chosen with `benchmarks.time_cpu` in view.",
     )
     trust_falloff: float = guess(
         4,

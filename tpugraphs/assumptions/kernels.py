@@ -220,12 +220,14 @@ class KernelAssumptions:
         "splits each type into parts of bfloat16, and a float64 is counted as two float32.",
         source="The documentation of jax.lax.DotAlgorithmPreset.",
     )
-    tile_loading_share: float = guess(
+    tile_loading_share: float = parameter(
         0.25,
         "share",
         "Loading a square of one operand into the matrix unit takes as long as streaming this "
         "share of the square's rows through it.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=0.7, gpu=0, cpu=0),
+        labels="kernels",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     least_filter_fill: float = guess(
         0.5,
@@ -244,12 +246,14 @@ class KernelAssumptions:
         "vector operations",
         "A depthwise convolution on the vector unit takes this many operations for each FLOP.",
     )
-    held_operand_share: float = guess(
+    held_operand_share: float = parameter(
         0.25,
         "share",
         "A matmul reads its operands only once if the smaller one takes at most this share of the "
         "on-chip memory.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=0.5, gpu=0, cpu=0),
+        labels="kernels",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     matmul_block: float = parameter(
         1600,
@@ -318,12 +322,14 @@ class KernelAssumptions:
     )
 
     # Starting a kernel.
-    light_launch_share: float = guess(
+    light_launch_share: float = parameter(
         0.1,
         "share",
         "Launching a scalar kernel, or starting a transfer, takes this share of the time of an "
         "ordinary launch.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=1.0, gpu=0, cpu=0),
+        labels="kernels",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     light_kernel_bytes: int = guess(
         64,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tpugraphs.assumptions.entries import by_platform, fact, guess, rule
+from tpugraphs.assumptions.entries import by_platform, fact, guess, parameter, rule
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,14 @@ class PassAssumptions:
     most_fused_inputs: int = guess(
         16, "arrays", "A chain of cheap ops that reads more arrays than this is stored."
     )
-    least_fused_saving: float = guess(
+    least_fused_saving: float = parameter(
         1.1,
         "ratio",
         "A cheap op joins the kernel that makes its inputs if their bytes exceed its result's by "
         "more than this factor.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=0.1, gpu=0.1, cpu=0),
+        labels="steps",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     fused_relayout_input_share: float = guess(
         0.5,
@@ -116,22 +118,26 @@ class PassAssumptions:
         "chip, if no other array meets the result on its way.",
         xla_pass="The TPU's dot-dot fusion, which the flag xla_tpu_dot_dot_fusion switches.",
     )
-    on_chip_array_share: float = guess(
+    on_chip_array_share: float = parameter(
         0.25,
         "share",
         "An array that stays on the chip may take this share of the chip's own memory.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=0.06, gpu=0, cpu=0),
+        labels="steps",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     on_chip_arrays: float = guess(
         2,
         "arrays",
         "Together, the arrays that stay on the chip may be as large as this many of the largest.",
     )
-    longest_stay_on_chip: int = guess(
+    longest_stay_on_chip: float = parameter(
         16,
         "kernels",
         "An array stays on the chip only if its last reader comes within this many kernels.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=5, gpu=0, cpu=0),
+        labels="steps",
+        source="The centre is our judgement, with the published measurements in view.",
     )
     overlaps_transfers: bool = rule(
         True,
@@ -149,11 +155,13 @@ class PassAssumptions:
         "reduce-scatter or all-reduce on the first parts of a matmul's result.",
         xla_pass="SpmdPartitioner's windowed einsum",
     )
-    weights_fetched_ahead: int = guess(
+    weights_fetched_ahead: float = parameter(
         2,
         "arrays",
         "At most this many transfers of weights may have arrived before they are needed.",
-        source="It was set with the published measurements in view, and no fit moves it.",
+        width=by_platform(tpu=1, gpu=1, cpu=0),
+        labels="steps",
+        source="Double buffering has one array in use while the next arrives.",
     )
     small_transfer_bytes: int = guess(
         4096,

@@ -146,7 +146,7 @@ def _early_sizes(
         return []
     prefetched = [kernel.op for kernel in flow.prefetchable if _is_transfer(kernel)]
     sizes_in_main_memory = [op.bytes for op in prefetched if not op.shape.space]
-    sizes = heapq.nlargest(assumed.weights_fetched_ahead, sizes_in_main_memory)
+    sizes = heapq.nlargest(round(assumed.weights_fetched_ahead), sizes_in_main_memory)
     # A program that does not fit anyway keeps them all, since its time is still of interest.
     while 0 <= free_bytes < sum(sizes):
         sizes.pop()
@@ -174,8 +174,8 @@ def _overlap(
     takes_room_of = None
     if transfer in flow.prefetchable:
         start = "ahead"
-        if 0 < assumed.weights_fetched_ahead <= len(earlier_prefetches):
-            takes_room_of = earlier_prefetches[-assumed.weights_fetched_ahead]
+        if 0 < round(assumed.weights_fetched_ahead) <= len(earlier_prefetches):
+            takes_room_of = earlier_prefetches[-round(assumed.weights_fetched_ahead)]
     elif opcode in _SUMS and _is_split_matmul(producer, assumed):
         start = "with_producer"
     runs_beside_consumer = opcode in _GATHERS and _is_split_matmul(consumer, assumed)

@@ -12,6 +12,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
+	$(BIN)/tpugraphs estimate llama-8b --device tpu-v6e:4x4 --option batch=128 --by module --top 3
 	$(BIN)/tpugraphs demo
 
 docs: install

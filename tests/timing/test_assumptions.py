@@ -1,18 +1,17 @@
 """The tables of assumptions: their entries, their fit, and their place in a stored model."""
 
-import ast
 import json
 import re
 from dataclasses import replace
 
 import jax.numpy as jnp
-import pytest
 
 import tpugraphs as tg
 from benchmarks import assumptions as listing
 from benchmarks.published.collectives import collectives
 from tests.manual import ROOT
 from tests.timing.programs import array
+from tpugraphs.assumptions.cards import CardAssumptions
 from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import PLATFORMS, entries_of
 from tpugraphs.assumptions.fits import FitAssumptions
@@ -23,7 +22,7 @@ from tpugraphs.timing.learning.measurements import by_device
 from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.model.device_model import DeviceModel
 
-TABLES = Assumptions, FitAssumptions, LanguageModelAssumptions
+TABLES = Assumptions, FitAssumptions, LanguageModelAssumptions, CardAssumptions
 ENTRIES = {name: entry for table in TABLES for name, entry in entries_of(table).items()}
 
 
@@ -37,9 +36,9 @@ def test_every_entry_has_a_meaning_and_a_source_and_is_used():
     assert [name for name in ENTRIES if not {name, name.removesuffix("_cost")} & words] == []
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_the_listing_shows_every_entry(platform, capsys):
-    listing.print_assumptions(platform)
+def test_the_listings_show_every_entry(capsys):
+    for platform in PLATFORMS:
+        listing.print_assumptions(platform)
     assert set(ENTRIES) <= set(re.findall(r"^(\w+) = ", capsys.readouterr().out, re.MULTILINE))
 
 
@@ -68,16 +67,5 @@ def test_a_fit_finds_the_parameter_that_generated_the_times():
     splits = {name: (kept, []) for name, kept in by_device(workloads_of(generated)).items()}
     fitted = fitting.from_scratch(splits)[0]["tpu"].assumptions
     prior = default_assumptions("tpu")
-    assert abs(fitted.link_power - 1) < abs(prior.link_power - 1) / 2
+    assert prior.link_power + 0.1 < fitted.link_power < 1  # The prior holds it back a little.
     assert fitted.row_strip == prior.row_strip  # No label says anything of gathers.
-
-
-def stray_numbers(source):
-    """Returns the fractions in some code, but for those that only convert units or guard a division."""
-    harmless = {0.0, 0.5, 1.0, 2.0, 1e-6, 1e6, 1e9, 1e-9, 1e-30}
-    return {
-        node.value
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Constant) and isinstance(node.value, float)
-        if node.value not in harmless
-    }

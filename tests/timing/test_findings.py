@@ -124,6 +124,20 @@ def test_resharding_there_and_back(spec):
     check("resharding", "with_sharding_constraint", *found, "seconds")
 
 
+def test_each_line_that_reshards_claims_only_the_memory_that_it_wastes():
+    whole = NamedSharding(MESH, P())
+
+    def step(large, small):
+        large = jnp.tanh(jax.lax.with_sharding_constraint(large, whole))
+        small = jnp.exp(jax.lax.with_sharding_constraint(small, whole))
+        return constrained(constrained(large), "data"), constrained(constrained(small), "data")
+
+    estimate = on_slice(step, *(sharded(rows, 4096, spec=("data",)) for rows in (65536, 16384)))
+    of_large, of_small = (x for x in estimate.findings if x.kind == "resharding")
+    assert of_large.bytes > 0
+    assert of_small.bytes == 0  # The peak is reached while the large array is whole.
+
+
 def plain_attention(query, key, value):
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key)
     shares = jax.nn.softmax(jnp.where(jnp.tri(4096, dtype=bool), scores, -1e9))

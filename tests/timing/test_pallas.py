@@ -128,6 +128,12 @@ def test_an_authors_cost_estimate_counts_and_so_does_what_a_user_states():
         on_v6e(lambda *xs: -named(*xs), *args, costs={"yours": 1})
 
 
+@pytest.mark.parametrize("name", ["", "None"])
+def test_a_name_that_kernels_merely_lack_matches_none_of_them(name):
+    with pytest.raises(tg.InputError, match="no kernel called"):
+        on_v6e(jnp.tanh, array(512, 512), costs={name: 1})
+
+
 def test_a_loop_of_unknown_count_is_listed_until_it_is_stated():
     def until_small(x):
         return jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x @ x, x)

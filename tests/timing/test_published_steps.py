@@ -22,7 +22,7 @@ DOZEN = []
 
 @pytest.mark.parametrize("name", DOZEN)
 def test_the_shipped_model_holds_a_published_step_to_its_time(name):
-    """The model has learned from these, so this finds drift in the code. It is no check of accuracy."""
+    """The model has learned from these steps, so this checks the code, and not its accuracy."""
     step = STEPS[name]
     function, args, _ = step.transformer.build(tg.simulated_mesh(**step.axes), **step.options)
     if step.platform == "gpu":

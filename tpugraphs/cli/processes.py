@@ -40,7 +40,7 @@ class Processes:
     )
 
     @contextmanager
-    def linked_devices(self) -> Iterator[None]:
+    def joined(self) -> Iterator[None]:
         """Runs the block as one process of a job, or alone if none of the flags is given."""
         arguments = dict(vars(self))
         del arguments["distributed"]

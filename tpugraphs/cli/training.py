@@ -56,7 +56,7 @@ def train(
 
     records = inputs.records()
     held_out = tg.load_all(valid) if valid else None
-    with processes.linked_devices():
+    with processes.joined():
         from tpugraphs.gnn import hosts
 
         keywords |= learning.keywords()

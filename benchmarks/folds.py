@@ -1,5 +1,7 @@
-"""Leave-one-out cross-validation over the sample's five training programs.
+"""Leave-one-out cross-validation over five programs of the TpuGraphs dataset.
 
+They are the training programs that our small sample of the dataset has in the collection
+`layout:xla:default`. Each fold trains a ranking model on four of them, to be judged on the fifth.
 Several benchmarks judge the same models, so each model is stored in the work folder and is trained
 only once.
 """
@@ -54,7 +56,10 @@ class Folds:
         return self.work / ",".join([recipe, *changes]) / f"{left_out}-{seed}"
 
     def sampled(self, name: str) -> tg.Record:
-        """Returns a program with a fixed random 1,000 of its configs, which may include repeats."""
+        """Returns a program with 1,000 of its configs, drawn at random with a fixed seed.
+
+        No row is drawn twice, but the dataset may list the same config in several rows.
+        """
         record = self.programs[name]
         assert record.runtimes is not None
         rows = np.random.default_rng(0).choice(len(record.configs), _SAMPLED_CONFIGS, replace=False)
@@ -62,7 +67,10 @@ class Folds:
 
 
 def parse_folds(parser: argparse.ArgumentParser) -> tuple[Folds, argparse.Namespace]:
-    """Adds DATA and WORK_FOLDER to a parser. Returns their folds, and all the parsed arguments."""
+    """Parses the command line, after adding the dataset's folder and the work folder to it.
+
+    Returns the `Folds` for those two folders, and all the parsed arguments.
+    """
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=work_folder)
     arguments = parser.parse_args()

@@ -1,9 +1,10 @@
-"""Trains boosted trees as a predictor, and compares them with the built-in network.
+"""Trains boosted trees to rank configs, and compares them with the built-in network.
 
     python examples/boosted_trees.py DATA [STEPS]
 
-DATA is the folder of the TpuGraphs dataset, and STEPS is how long the built-in network trains. The
-example needs `pip install lightgbm`.
+This shows how to evaluate a model of your own: give it the `kind` and `predict` of `tg.Predictor`.
+DATA is the folder of the TpuGraphs dataset, and STEPS is the number of steps for which the built-in
+network trains. The example needs `pip install lightgbm`.
 """
 
 import sys
@@ -19,18 +20,20 @@ from scipy.stats import rankdata
 
 import tpugraphs as tg
 
-SHAPE_COLUMNS = slice(21, 27)  # The dataset's node features have the length of each axis here.
-ELEMENTS_COLUMN = 28  # They have the product of those lengths here.
-LANES = 128  # A TPU pads an array's most minor axis to a multiple of this.
+SHAPE_COLUMNS = slice(21, 27)  # These columns of `node_feat` hold the length of each axis.
+ELEMENTS_COLUMN = 28  # This column holds the number of elements, the product of those lengths.
+# A TPU pads an array's minor axis, the one that is contiguous in memory, to a multiple of this.
+LANES = 128
 
 
 def config_features(graph: tg.Graph, configs: tg.Configs) -> NDArray[np.float64]:
     """Returns `[configs, 6]` features for the trees.
 
-    Each node's option has three features: how much padding it needs, whether it fixes the layout,
-    and how rare it is among the configs. They are summed over the nodes, once plainly and once
-    weighted by each node's size. Each sum is then replaced by its rank among the configs, so that
-    graphs of any size look alike.
+    A config chooses one option, which is a layout, for each configurable node. An option has three
+    features: how much padding it needs, whether it sets the layout or leaves it to the compiler,
+    and how rarely the configs choose it. Each feature is summed over the nodes, once unweighted and
+    once weighted by the node's number of elements. Each of the six sums is then replaced by its
+    rank among the configs, scaled to at most 1, so that graphs of any size look alike.
     """
     nodes = graph.node_feat[np.asarray(graph.node_config_ids)]
     sums = np.zeros((len(configs), 6))
@@ -70,6 +73,7 @@ def train_trees(records: Sequence[tg.Record], seed: int) -> Trees:
         timed_count = is_timed.sum()
         features.append(config_features(record.graph, record.configs)[is_timed])
         labels.append(rankdata(targets[is_timed]) / timed_count)
+        # The weights of a graph's configs add up to 1,000, however many configs it has.
         weights.append(np.full(timed_count, 1000 / timed_count))
     dataset = lightgbm.Dataset(np.vstack(features), np.hstack(labels), weight=np.hstack(weights))
     settings = {"num_leaves": 8, "feature_fraction": 0.7, "seed": seed, "verbosity": -1}

@@ -1,8 +1,9 @@
-"""The `tpugraphs` process, which Ctrl-C always stops.
+"""The entry point of the `tpugraphs` command. It makes sure that Ctrl-C always stops the process.
 
-A `KeyboardInterrupt` can be lost: imports take it for a missing module, and Python drops one that
-is raised in a callback of the garbage collector, which JAX has. Every file is written atomically,
-so it is safe to end the process outright in those places.
+Python turns Ctrl-C into a `KeyboardInterrupt`, which can get lost in two places. During an import,
+a library may mistake it for a missing module and carry on. And Python ignores any exception in a
+callback of the garbage collector, where JAX registers one. In both cases we end the process at
+once, without raising. That is safe, because the package writes every file atomically.
 """
 
 import os
@@ -13,14 +14,14 @@ import traceback
 from types import FrameType
 from typing import NoReturn
 
-_INTERRUPTED_STATUS = 128 + signal.SIGINT  # A shell reports a death by this signal so.
+_INTERRUPTED_STATUS = 128 + signal.SIGINT  # Shells give this status to a process killed by Ctrl-C.
 _SECONDS_TO_UNWIND = 2  # After Ctrl-C, the main thread gets this long to clean up.
 _STDERR = 2
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
 def run() -> None:
-    """Runs the command line, and handles Ctrl-C from before its first import."""
+    """Installs the handlers for Ctrl-C, and only then imports and runs the command line."""
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
     sys.unraisablehook = _on_dropped_exception
@@ -32,7 +33,8 @@ def run() -> None:
 def _interrupt(_: int, frame: FrameType | None) -> None:
     if _is_importing(frame):
         _stop()
-    # This thread is no daemon, so that a run which swallows the interrupt cannot end as a success.
+    # Python waits for this thread before it exits, because it is not a daemon. So even if some code
+    # swallows the interrupt, the process ends with the status of an interrupted run.
     threading.Thread(target=_stop_after_main_thread).start()
     raise KeyboardInterrupt
 
@@ -54,7 +56,7 @@ def _stop_after_main_thread() -> None:
 
 
 def _stop() -> NoReturn:
-    """Ends the process at once, with no clean-up but for the terminal."""
+    """Ends the process at once, and cleans up nothing except the terminal's cursor."""
     if os.isatty(_STDERR):
         os.write(_STDERR, _SHOW_CURSOR + b"\n")  # A progress bar hides the cursor.
     os._exit(_INTERRUPTED_STATUS)

@@ -1,4 +1,9 @@
-"""The steps of `steps.csv`, each as the `Transformer` program that its row describes."""
+"""Reads the training and decoding steps that other projects have measured and published.
+
+Each row of `steps.csv` describes one step: its language model, its cluster, and how long it took or
+that it ran out of memory. A `Step` rebuilds that program as a `Transformer`, so that the time model
+can be judged on it or fitted to it.
+"""
 
 import re
 from dataclasses import dataclass, fields
@@ -18,7 +23,8 @@ from tpugraphs.timing.model.workload import Workload
 
 _LATENT_ATTENTION = {"kv_rank": 512, "rope_dim": 64}
 _GEMMA = {"windows": (1024, 1024, 1024, 1024, 1024, 0), "qk_norm": True, "post_norms": True}
-# These are the sizes that the columns leave out, from each model's public description.
+# These are the details of each architecture for which `steps.csv` has no column. They come from
+# each model's public description.
 _FURTHER_SIZES: dict[str, dict[str, Any]] = {
     "gemma3-12b": _GEMMA,
     "gemma4-31b": _GEMMA,
@@ -52,7 +58,7 @@ class _Sizes:
 
 @dataclass(frozen=True)
 class Step(_Sizes):
-    """One row of the table. README.md explains its columns."""
+    """One row of `steps.csv`. The README.md in this folder explains the columns."""
 
     id: str
     group: str
@@ -81,25 +87,27 @@ class Step(_Sizes):
 
     @property
     def repository(self) -> str:
-        """The source, without its commit and its file."""
+        """The repository that published the step: `source` without its commit and its file."""
         return re.split("[@:]", self.source)[0]
 
     @property
     def is_timed(self) -> bool:
-        """Whether it ran, and under tuned compiler flags."""
+        """Whether its time counts: the step fitted in memory, and its compiler flags were tuned."""
         return not self.oom and "untuned" not in self.notes
 
     @property
     def is_plain(self) -> bool:
-        """Whether the columns say all about the model, as they do for Llama and GPT-3."""
+        """Whether the columns fully describe the architecture, as they do for Llama and GPT-3."""
         return "arch:" not in self.notes
 
     @property
     def teaches(self) -> bool:
-        """Whether a fit may learn from it.
+        """Whether the step's time may be used as a label when a time model is fitted.
 
-        The sources do not say how full a decoding step's cache was, so a large cache would teach
-        too high a bandwidth. And they decode experts with kernels that our program does not have.
+        Every timed training step may. A decoding step needs a small key-value cache and a plain
+        architecture. The sources do not say how full the cache was, so with a large one the fit
+        would count bytes that were never read, and learn too high a bandwidth. And the sources run
+        a mixture of experts with decoding kernels that our program does not have.
         """
         has_small_cache = self.global_batch * self.seq_len <= _SMALL_CACHE_TOKENS
         return self.is_timed and (self.kind == "train" or (has_small_cache and self.is_plain))
@@ -135,17 +143,18 @@ class Step(_Sizes):
     @property
     def cluster(self) -> Slice:
         if self.platform == "gpu":
-            # Every recipe raises JAX's share of a card's memory, and the rows do not say how far.
+            # The published runs all let JAX take more of a GPU's memory than it does by default.
+            # The rows do not say how much more, so we give it all: a memory fraction of 1.
             return HostSettings(1, {}).applied_to(slice_named(f"{self.device}:{self.chips}"))
         name = f"{self.device}:{self.topology}" if self.topology else self.device
         return slice_named(name).replicated(self.slices)
 
     def plan(self, assumptions: Assumptions) -> Plan:
-        """Returns its kernels, as our passes make them under this table."""
+        """Returns the step's kernels, as our compiler passes predict them with `assumptions`."""
         return plan_of(_module_of(self), self.cluster.assuming(assumptions))
 
     def workload(self, assumptions: Assumptions) -> Workload:
-        """Returns it as a label to learn from, which is named after its group."""
+        """Returns the step's kernels and measured time for fitting, under its group's name."""
         plan = self.plan(assumptions)
         profile = tg.Profile(
             self.group, self.device, self.step_seconds, {}, plan.schedule, ran_on=plan.cluster
@@ -156,7 +165,7 @@ class Step(_Sizes):
 
 @cache
 def steps_on(platform: str) -> list[Step]:
-    """Returns all rows that are of "tpu" or "gpu"."""
+    """Returns all the steps that ran on a platform, which is "tpu" or "gpu"."""
     return [step for step in read_table("steps", Step) if step.platform == platform]
 
 

@@ -3,16 +3,26 @@
     make speed    # This sets up the peer's environment, and then runs:
     python -m benchmarks.speed.compare DATA WORK_FOLDER
 
-The "peer" is that network in PyTorch, from `benchmarks.speed.peer`. Our "sides" are the models of
-`benchmarks.speed.ours`. All of them score 1,000 configs of each of five files of the sample. The
-peer and three of our recipes then train on the sample's five training programs.
+The "peer" is our rebuild of that network in PyTorch, in `benchmarks.speed.peer`. A "side" is one of
+the models that are timed: the peer, or one of these four from `benchmarks.speed.ours`.
 
-Each side is a process of its own, and they take turns. The peer first tries settings for its
-allocator, its chunks and its threads, and keeps the best. An interrupted run resumes.
+- "default" is the shipped layout model, or the default recipe for a tile kernel.
+- "dense" is the same model without shared states, so it computes every node of every config.
+- "wide" is our network with about as many weights as the peer has.
+- "tgraph" is the peer's architecture, built in our library.
 
-For scoring, all sides prepare a graph and its options beforehand. The peer also prepares its
-configs, while our times include building their states. Training is timed in a new process,
-including reading the files, and with the commands' caches warm.
+The sides score 1,000 configs from each of five files in our sample of the TpuGraphs dataset. "wide"
+and "tgraph" skip the file of tiles. The peer and three of our recipes then train on the sample's
+five training programs.
+
+Each side runs in a process of its own, and only one works at a time. Before the timing starts, the
+peer tries several memory allocators, chunk sizes and numbers of threads, and keeps the fastest.
+Results are stored in WORK_FOLDER, so an interrupted run resumes.
+
+The times for scoring leave out the preparation of a graph and its options. The peer's also leave
+out the preparation of its configs, while ours include building the configs' states. Training is
+timed in a new process, and includes reading the files. Our caches on disk are filled beforehand, as
+they would be when a user runs a `tpugraphs` command for the second time.
 """
 
 import argparse
@@ -43,14 +53,14 @@ CASES = {
     "random": "layout/xla/random/test/*",
     "tile": "tile/xla/test/0a8a2b*",
 }
-# The peer's lists have 64 configs.
+# A "list" is the configs of one graph that a training step ranks together. The peer's have 64.
 TRAINING_OVERRIDES: dict[str, dict[str, Any]] = {
     "default": {},
     "default, lists of 64": {"training.configs_per_graph": 64},
     "wide, lists of 64": {"training.configs_per_graph": 64, **WIDE},
 }
 SCORED_CONFIGS = 1000
-TRIAL_CONFIGS = 128  # So many are enough to try a setting, or to warm up a slow side.
+TRIAL_CONFIGS = 128  # This many configs are enough to try a setting, or to warm up a slow side.
 TURNS = 2
 FAST_CALLS_PER_TURN = 7  # The fast sides take only milliseconds, so they are timed more often.
 
@@ -71,7 +81,10 @@ def start_ours() -> AbstractContextManager[Ask]:
 
 
 def sampled_rows(path: Path) -> list[int]:
-    """Returns the rows of a fixed random 1,000 of a file's configs. A small file's are repeated."""
+    """Returns the indices of 1,000 of a file's configs, drawn at random with a fixed seed.
+
+    If the file has fewer configs than that, they are drawn with replacement.
+    """
     count = len(tg.load(path).configs)
     rng = np.random.default_rng(0)
     return rng.choice(count, SCORED_CONFIGS, replace=count < SCORED_CONFIGS).tolist()
@@ -130,6 +143,7 @@ def scoring_figures(path: Path, peer_settings: Mapping[str, str]) -> dict[str, f
         our_sides = ["tgraph", "wide", *our_sides]
     rows = sampled_rows(path)
     all_rows = list(range(len(tg.load(path).configs)))
+    # Here "default" is a folder of the dataset, as opposed to "random". It is not the side.
     job_arguments = {"path": str(path), "attention": "default" in path.parts}
     with ExitStack() as stack:
         ask = stack.enter_context(start_peer(peer_settings))
@@ -164,7 +178,7 @@ def training_figures(paths: list[str], peer_settings: Mapping[str, str]) -> dict
         for _ in range(2):  # The first run only fills the caches on disk.
             with start_ours() as ask:
                 answers[name] = ask("train", paths=paths, overrides=overrides)
-        if name == "default":  # The peer runs straight after its main rival.
+        if name == "default":  # Time the peer next, so that both meet a similar load.
             with start_peer(peer_settings) as ask:
                 answers["peer"] = ask("train", paths=paths, steps=3 * len(paths))
     return {
@@ -178,7 +192,10 @@ def training_figures(paths: list[str], peer_settings: Mapping[str, str]) -> dict
 
 
 def verdicts(scoring: pd.DataFrame, training: dict[str, Any]) -> list[Figure]:
-    """Judges our lead over the peer. For scoring, the worst of the three large graphs counts."""
+    """Judges our lead over the peer. For scoring, the worst of the three large graphs counts.
+
+    Each measured value is followed by its goal and, in quotes, by any figure that the manual gives.
+    """
     worst = scoring[["resnet50", "efficientnet_b7", "nlp"]].min(axis=1)
     peer = training["peer"]
     speedups = {name: run["pairs/s"] / peer["pairs/s"] for name, run in training.items()}

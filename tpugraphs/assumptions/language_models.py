@@ -1,6 +1,15 @@
-"""The choices that make up the built-in language model's program.
+"""The constants with which the built-in language model is written as a JAX program.
 
-They belong to the program and not to a time model, so no model stores them.
+They decide which program is estimated, and not how fast a device runs it. So unlike the other
+tables of assumptions, this one is not saved with a fitted time model.
+
+Each entry gives a value, its unit and its meaning. A `guess` is set by hand, and a `fact` is taken
+from a reference. The entries use these terms:
+
+- In a mixture of experts, the tokens that go to one expert are a *group* of rows. A *grouped
+  matmul* is one kernel that multiplies each group by its own expert's matrix. A group is *tall* if
+  it has many rows.
+- *Splash attention* is JAX's flash attention kernel for TPUs.
 """
 
 from dataclasses import dataclass
@@ -88,5 +97,5 @@ class LanguageModelAssumptions:
     )
 
 
-# The values are the same on every platform.
+# `table_for` needs a platform. Any would do, because these values are the same on all of them.
 LANGUAGE_MODEL = table_for(LanguageModelAssumptions, "tpu")

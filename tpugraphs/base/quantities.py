@@ -1,6 +1,7 @@
 """Reads numbers as people type them on a command line: `15T`, `1,000,000`, `$2.70` or `250ms`.
 
-Each reader takes the `flag` that its error message names, and the `text` that the user typed.
+Each public function takes the name of a command-line `flag`, and the `text` that the user typed
+for it. If the text cannot be read, it raises an `InputError` that names the flag.
 """
 
 import re
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 
 from tpugraphs.base.errors import InputError
 
-# Commas must set off thousands, so that a decimal comma is refused and never misread.
+# A comma is accepted only as a separator of thousands. So "2,70" is refused, and not read as 270.
 _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+"
 _EXPONENT = r"[eE][-+]?\d{1,3}"
 _QUANTITY = re.compile(rf"(?P<number>(?:{_NUMBER})(?:{_EXPONENT})?)\s*(?P<unit>\S*)")
@@ -51,7 +52,7 @@ def dollars(flag: str, text: str) -> float:
 
 
 def percent(flag: str, text: str) -> float:
-    """Reads a percentage, with or without its sign.
+    """Reads a percentage, on a scale of 0 to 100. The "%" may be left out.
 
     >>> percent("--max-slowdown", "5%"), percent("--max-slowdown", "5")
     (5.0, 5.0)
@@ -60,7 +61,7 @@ def percent(flag: str, text: str) -> float:
 
 
 def fraction(flag: str, text: str) -> float:
-    """Reads a share of a whole.
+    """Reads a share of a whole, on a scale of 0 to 1. It may be typed as a percentage.
 
     >>> fraction("--memory-fraction", "50%"), fraction("--memory-fraction", ".5")
     (0.5, 0.5)
@@ -78,7 +79,7 @@ def seconds(flag: str, text: str) -> float:
 
 
 def bytes_per_second(flag: str, text: str) -> float:
-    """Reads a bandwidth. Networks are sold in bits, so a small b means bits.
+    """Reads a bandwidth. In its unit, a lower-case "b" means bits and a capital "B" means bytes.
 
     >>> bytes_per_second("--network", "200Gbps"), bytes_per_second("--network", "25GB/s")
     (25000000000.0, 25000000000.0)

@@ -17,10 +17,13 @@ class Target:
     """A program, as the command line describes it.
 
     Attributes:
-        text: the TARGET itself, such as "train.py:step", "llama-8b" or "module.hlo".
-        arguments_name: the name of its tuple of arguments, if `text` names the function itself.
-        mesh_axes: the size of each axis of its mesh, if it has one.
-        options: the keywords that it is called with.
+        text: the TARGET itself, such as "train.py:step", "llama-8b" or "module.hlo". In
+            "file.py:name", the name is usually that of a *builder*: a function that returns the
+            function to estimate and its arguments.
+        arguments_name: the value of `--args`, which names the arguments in the same file. If it is
+            given, `text` names the function to estimate, and not a builder.
+        mesh_axes: the size of each axis of the mesh that `--mesh` asks for, or None.
+        options: the keywords from `--option`. They go to whatever makes the arguments.
     """
 
     text: str
@@ -31,7 +34,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Conditions:
-    """All that an estimate assumes beside the program. Each field is a keyword of `tg.estimate`."""
+    """Everything that an estimate depends on, apart from the program.
+
+    Each field is passed to `tg.estimate` as the keyword of the same name, and is explained there.
+    """
 
     device: str | None
     slices: int
@@ -57,7 +63,10 @@ class Conditions:
 
 
 def estimate_target(target: Target, conditions: Conditions) -> "tg.Estimate":
-    """Estimates a target, and notes in the estimate's scenario how the target was named."""
+    """Estimates a target. A language model for which no mesh is given gets its usual mesh.
+
+    The estimate's `scenario`, which records what was estimated, keeps the TARGET as it was typed.
+    """
     from tpugraphs.programs import targets
 
     if targets.is_transformer(target.text):
@@ -88,7 +97,7 @@ def _estimate_file(target: Target, conditions: Conditions) -> "tg.Estimate":
 
 
 def _estimate_function(target: Target, conditions: Conditions) -> "tg.Estimate":
-    """Calls the target within its mesh, and estimates the function that it returns."""
+    """Loads the target's function and arguments, and estimates them, with any mesh in effect."""
     from tpugraphs.programs import targets
     from tpugraphs.programs.meshes import mesh_for, within
 
@@ -104,7 +113,8 @@ def _estimate_function(target: Target, conditions: Conditions) -> "tg.Estimate":
         )
         estimate = conditions.estimate(function, *args, work=work)
 
-    # A language model reports all its options itself, with the values that it took.
+    # For a language model, the estimate already lists the value that was used for every option.
+    # Those values take precedence over the ones that were typed.
     options = target.options | estimate.scenario.options
     scenario = replace(estimate.scenario, target=target.text, options=options)
     return replace(estimate, name=name, scenario=scenario)

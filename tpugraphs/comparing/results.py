@@ -1,6 +1,7 @@
-"""What jobs return, as it is sent between processes and kept in the cache.
+"""The results of the jobs in `jobs.py`, which trace, compile, check or time `compare`'s candidates.
 
-A field's name, or its alias, is a key of the stored JSON, and cannot change within a version.
+A result is sent between processes as JSON, and is kept in the cache in the same form. Its keys are
+the names of the fields, or their aliases. So renaming a key needs a new `FORMAT_VERSION`.
 """
 
 from pydantic import ConfigDict, Field
@@ -16,16 +17,19 @@ class _Stored(Settings):
 
 
 class Traced(_Stored):
-    """A candidate, as the first tier sees it.
+    """What is known of a candidate once it is traced and lowered, before anything is compiled.
 
     Attributes:
-        program: a checksum of its lowered code, and of what it is compiled for and by.
-        shapes: a checksum of its arguments' and results' shapes and types.
-        devices: how many it is split over.
-        demands: the least that it asks of each device.
-        code: the Python that applies a proposed sharding.
-        inputs: a checksum of its arguments' values, if it is to be run.
-        work: the work of one call, if `build` states it.
+        program: a checksum of its lowered code, its cluster, the compiler that it will go through,
+            and the local device.
+        shapes: a checksum of the shapes and types of its arguments and results.
+        devices: the number of devices that it is split over.
+        demands: the least arithmetic, traffic and memory that one call needs on each device. The
+            candidate's lower bound comes from these.
+        code: if the candidate is a sharding that we proposed, the Python source that applies it.
+        inputs: a checksum of its arguments' values. It is empty unless candidates are measured.
+        work: how much one call gets done, in a unit such as tokens, if the function that builds the
+            candidate says so.
         argument_elements: how many numbers the arrays of its arguments hold.
     """
 
@@ -40,7 +44,7 @@ class Traced(_Stored):
 
 
 class Compiled(_Stored):
-    """A `Source`, with its module serialised and compressed."""
+    """The fields of a `compiler.backend.Source`, with the HLO module serialised and compressed."""
 
     module: bytes
     compiled_for: str | None
@@ -60,7 +64,8 @@ class Timed(_Stored):
     Attributes:
         seconds: the time of one call.
         noise: the standard error of that time, as a share of it.
-        profile: its module and its table of times, each compressed. It is empty if no kernel ran.
+        profile: two compressed files, which are the HLO module and the table of its kernels' times.
+            The list is empty if no kernel ran.
     """
 
     seconds: float = Field(gt=0)

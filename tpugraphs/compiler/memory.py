@@ -1,6 +1,10 @@
-"""Finds the most memory that a schedule holds at once, from the live ranges of its buffers.
+"""Finds the most memory that a schedule of kernels holds at once.
 
-This stands for XLA's HloAliasAnalysis and HeapSimulator, with no loss to fragmentation.
+It goes through the kernels in order, allocating a buffer for each result and freeing it after its
+last use. This imitates XLA's HloAliasAnalysis and HeapSimulator, but ignores fragmentation.
+
+A *level* is the number of bytes in use at one moment. An op's result may be a nested tuple of
+arrays, and each of those arrays is a *leaf*.
 """
 
 from collections import Counter
@@ -45,10 +49,11 @@ class Usage:
 
     Attributes:
         peak: the most bytes in use at once.
-        alive: the buffers at the peak. The compiler may hold more besides.
+        alive: the buffers in use at the peak. They may add up to less than a peak that a real
+            compiler reports.
         levels: the bytes in use while each kernel runs.
         arguments: the program's parameters.
-        donated: the numbers of the `arguments` whose memory the program may reuse.
+        donated: the parameter numbers of the arguments whose memory the program may reuse.
     """
 
     peak: float
@@ -65,8 +70,8 @@ class Buffers:
 
     Args:
         device: the device, which decides how arrays are padded.
-        scale: gives a factor for the size of an array, from its op and its leaf. It serves to see
-            what a change of sizes would do to the peak.
+        scale: a function of an op and a leaf's index, which returns a factor for that array's size.
+            Use it to see what the peak would be if some arrays were larger or smaller.
     """
 
     def __init__(self, device: Device, scale: Callable[[Op, int], float] | None = None) -> None:
@@ -98,7 +103,7 @@ class Buffers:
         return (operand for operand in _aliased_operands(op) if operand not in self._by_op)
 
     def _assign(self, op: Op) -> tuple[Buffer, ...]:
-        """Returns the buffers for an op whose aliased operands have theirs."""
+        """Returns an op's buffers. Operands that it shares memory with must already have theirs."""
         if op.opcode == "get-tuple-element":
             of_tuple = self._by_op[op.operands[0]]
             return of_tuple[op.offset : op.offset + len(op.shapes)]
@@ -107,8 +112,9 @@ class Buffers:
         if op.opcode in FREE and op.operands:
             if op.opcode in ("tuple", "opt-barrier"):
                 return aliased
-            return aliased[: len(op.shapes)]  # Any further operands only say when it is ready.
-        if op.opcode.endswith("-start"):  # Its operands must last until it is done.
+            # Any further operands only order the op after others. It shares no memory with them.
+            return aliased[: len(op.shapes)]
+        if op.opcode.endswith("-start"):  # An asynchronous op holds its operands until it ends.
             return aliased
 
         buffers = [self._new_buffer(op, leaf) for leaf in range(len(op.shapes))]
@@ -182,19 +188,23 @@ class _HeapSimulator:
             schedule: the kernels to run.
             level: the bytes in use at its start.
             held: the buffers that it holds at its start.
-            freeable: those of them that it may free. The buffers that it makes are added.
-            is_entry: whether it is the program's entry. The body of a loop or a branch needs no
-                memory for its results, since it puts them into its caller's.
+            freeable: the held buffers that it may free. This method adds each new buffer to the
+                set.
+            is_entry: whether it is the program's top level. The body of a loop or a branch needs
+                no memory for its results, since it writes them into its caller's buffers.
         """
         reads = [self._buffers.read_by(kernel) for kernel in schedule.kernels]
         uses_left = Counter(buffer for inputs in reads for buffer in inputs)
         results = set(self._buffers(schedule.root))
-        # To copy the live buffers at each new peak would take quadratic time. So the log lists a
-        # buffer when it is allocated and again when it is freed, and a peak is a length of the log.
+        # Copying the live buffers at each new peak would take quadratic time. So `log` lists a
+        # buffer once when it is allocated and again when it is freed, and we note how long the log
+        # was at the peak. The buffers that it lists exactly once up to there were alive then.
         log = list(held)
         peak_level = level
         peak_log_length = len(log)
-        peak_extras: list[Buffer] = []  # These are overwritten at the peak, or alive in a callee.
+        # These are counted with the log at the end. An input that the peak's kernel overwrites gets
+        # its second mention here, and a buffer alive in a schedule that it calls gets its only one.
+        peak_extras: list[Buffer] = []
 
         for kernel, inputs in zip(schedule.kernels, reads, strict=True):
             made = self._buffers.made_by(kernel)
@@ -235,7 +245,10 @@ class _HeapSimulator:
         return max(peaks, key=lambda peak: peak.level)
 
     def _overwritten(self, kernel: Kernel, dying: set[Buffer], made: list[Buffer]) -> list[Buffer]:
-        """Returns the dying inputs of a kernel whose memory a result of the same size takes."""
+        """Returns the inputs whose memory the kernel reuses for results of the same size.
+
+        Only the `dying` inputs qualify, which are those that are freed after this kernel.
+        """
         if not dying or not made:
             return []
         candidates = dying & self._overwritable(kernel)
@@ -251,6 +264,8 @@ class _HeapSimulator:
         """Returns the inputs that a kernel may write over, which a matmul's operands never are."""
         if _works_in_place(kernel):
             return self._buffers.read_by(kernel)
+        # A fusion whose main op (its "hero") is a matmul may still overwrite an input that reaches
+        # only its in-place ops, such as an array that is added to the product.
         if len(kernel.body) < 2 or kernel.hero.opcode not in MATMULS:
             return set()
         body = set(kernel.body)

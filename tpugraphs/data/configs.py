@@ -2,6 +2,11 @@
 
 A config has a *column* for each configurable node. Each column has a few *options*, and a config
 holds one *choice* among them. That takes about a byte a node, where the dataset takes 18 floats.
+
+A layout option is 18 numbers: six for each of the node's output and its first two operands. The six
+list the tensor's axes from minor (contiguous in memory) to major, and are padded with -1. A tile
+option is 24 numbers: eight for each of three *windows*, which are XLA's tiles of the filter, the
+output and the input. The eight are the window's first six sizes, and the sum and product of all.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,7 +43,7 @@ from tpugraphs.data.tabulating import tabulate_rows
 
 # These are XLA's names for the three windows of a tile config, in the dataset's order.
 _WINDOW_FIELDS = ("kernel_window_bounds", "output_window_bounds", "input_window_bounds")
-_LAYOUTS_PER_BLOCK = 2**13  # So many stay in the processor's cache.
+_LAYOUTS_PER_BLOCK = 2**13  # This many layouts fit in the processor's cache.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +74,8 @@ class Configs:
 
     _table: OptionTable
     choices: AnyArray
-    _first_occurrences: AnyArray | None = None  # Configs from the cache come with these.
+    # This is the result of `first_occurrences`, if it was stored with the configs in the cache.
+    _first_occurrences: AnyArray | None = None
 
     @staticmethod
     def from_choices(options: Sequence[ArrayLike], choices: ArrayLike) -> "Configs":
@@ -167,7 +173,7 @@ def one_config(graph: Graph, config: ConfigsLike) -> Configs:
 
 
 def option_table(configs: Configs) -> OptionTable:
-    """Returns the flat form of `configs.options`, for use inside the package."""
+    """Returns the options of all columns in one table, for use inside the package."""
     return configs._table
 
 
@@ -211,7 +217,7 @@ def _chosen_rows(configs: Configs) -> AnyArray:
 
 
 def _canonical_choices(configs: Configs) -> AnyArray:
-    """Returns the choices, with an option that is listed twice always under its first number."""
+    """Returns the choices. Where a column has equal options, all become the first one's index."""
     table = configs._table
     all_distinct = (table.first_equal == np.arange(len(table.rows))).all()
     if all_distinct:
@@ -228,7 +234,10 @@ def concatenate(first: Configs, second: Configs) -> Configs:
 
 
 def with_table(table: OptionTable, choices: AnyArray) -> Configs:
-    """Makes configs without a check. They take `choices` over, and copy it only to convert it."""
+    """Makes configs without checking the arguments.
+
+    `choices` is copied only if its type or memory order is wrong, so do not change it afterwards.
+    """
     return Configs(table, frozen(np.ascontiguousarray(choices, choice_type(table.counts))))
 
 
@@ -252,7 +261,8 @@ def _checked_options(options: Sequence[ArrayLike]) -> OptionTable:
         counts = np.array([len(layouts) for layouts in options])  # type: ignore[arg-type]
         return OptionTable(frozen(layout_rows("options", rows)), frozen(starts_of(counts)))
 
-    # Going column by column also takes tile sizes, and lets an error name its column.
+    # That failed, so the options are either tile sizes or invalid. Checking one column at a time
+    # accepts tile sizes, and lets an error name the column at fault.
     tables: list[AnyArray] = []
     for column, column_options in enumerate(options):
         name = f"options[{column}]"
@@ -296,9 +306,9 @@ def export_config(graph: Graph, config: ConfigsLike) -> dict[str, Any]:
         config: one config, such as `record.configs[0]`, or its array in the dataset's shape.
 
     Returns:
-        For a layout config, an `HloModuleConfigProto`, whose `layout_config` has the minor axes of
-        each configurable node's tensors. For a tile config, the `backend_config` of the kernel's
-        instruction.
+        For a layout config, an `HloModuleConfigProto`, whose `layout_config` has the axes of each
+        configurable node's tensors, from minor to major. For a tile config, the `backend_config` of
+        the kernel's instruction.
 
     Examples:
         >>> import numpy as np
@@ -322,7 +332,7 @@ def export_config(graph: Graph, config: ConfigsLike) -> dict[str, Any]:
 
 
 def _exported_layouts(slots: AnyArray, opcode: int) -> list[dict[str, list[int]]]:
-    """Returns the minor axes of a node's output, and then of each of its operands."""
+    """Returns the axes, from minor to major, of a node's output and then of each operand."""
     tensors = slots.reshape(-1, AXIS_SLOTS)
     if opcode == OPCODE_IDS["reshape"]:  # It has only one operand.
         tensors = tensors[:2]

@@ -1,4 +1,10 @@
-"""Describes a round of message passing as flat arrays, and pads it to a size that is compiled."""
+"""Describes a round of a graph network's message passing as flat arrays, and pads those arrays.
+
+JAX compiles a function anew for each shape of its inputs, so the arrays are padded to a few sizes.
+
+Messages pass between *states*. A state is one row of a layer's activations. It stands for one node,
+in all the configs that look the same to that node.
+"""
 
 from typing import NamedTuple
 
@@ -11,16 +17,21 @@ class Messages(NamedTuple):
     """One round of message passing, from the states of a layer to those of the next.
 
     Attributes:
-        parents: `[states]`, the same node's state in the earlier layer.
-        senders: `[messages]`, twice the neighbour's earlier state, plus 1 if the neighbour is a
-            consumer of the receiver and not an operand.
-        receivers: `[messages]`, states of the later layer, in ascending order.
-        weights: `[messages]`, one over the receiver's number of operands, or of consumers.
-        firsts: empty, unless the network has a `propagate` method. Then each state's first few
-            messages may be here and not in the arrays above. Item `k` holds the `[states]` senders
-            and the `[states]` weights of every state's `k`th message.
-        by_node: where the states are a `[nodes, configs]` grid, the same round between the nodes,
-            which passes the messages of all configs at once.
+        parents: `[states]`. For each state of the later layer, the index of the same node's state
+            in the earlier layer.
+        senders: `[messages]`, each `2 * state + direction`. `state` is the sender's index in the
+            earlier layer. `direction` is 0 if the sender is an operand of the receiver, and 1 if it
+            is a consumer. A state's row has a half for each direction, so this indexes the halves.
+        receivers: `[messages]`, indices of states of the later layer, in ascending order.
+        weights: `[messages]`, one over the number of the receiver's neighbours in that direction.
+            The weighted sum is thus a mean over operands plus a mean over consumers.
+        firsts: each state's first few messages, if they were moved out of the arrays above so that
+            they can be gathered, which is faster than scattering them. Item `k` holds the
+            `[states]` senders and the `[states]` weights of every state's `k`th message. It is
+            empty unless a network that has a `propagate` method is scoring configs.
+        by_node: None, unless every node has one state for each config, so that the states form a
+            `[nodes, configs]` grid. It is then the same round with nodes in place of states, and
+            one of its messages carries the rows of all the configs.
     """
 
     parents: AnyArray
@@ -58,7 +69,10 @@ def _pad_cyclically(indices: AnyArray, size: int, rows: int) -> AnyArray:
 
 
 class Adjacency(NamedTuple):
-    """A graph's neighbours in compressed sparse rows. An edge gives a *link* from each end.
+    """A graph's neighbours in compressed sparse rows.
+
+    A *link* is one entry in a node's list of neighbours, through which it receives a message. An
+    edge usually gives two links, one in the list of each of its ends.
 
     Attributes:
         starts: `[nodes + 1]`. Node `v` has the links `starts[v]:starts[v + 1]`.
@@ -73,7 +87,10 @@ class Adjacency(NamedTuple):
     weights: AnyArray
 
     def among(self, first: int, end: int) -> "Adjacency":
-        """Returns the part for the nodes `first:end`, numbered from 0. No link may leave them."""
+        """Returns the adjacency of the nodes `first:end`, renumbered from 0.
+
+        These nodes must have no neighbours outside that range.
+        """
         links = slice(self.starts[first], self.starts[end])
         return Adjacency(
             starts=self.starts[first : end + 1] - links.start,

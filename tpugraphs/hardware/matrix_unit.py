@@ -1,7 +1,11 @@
-"""Reads an op as products of matrices, with their padding on the matrix unit and their peak rate.
+"""Describes an op as matrix products, and finds their padding and peak rate on the matrix unit.
 
 A "matmul type" is a type for which a matrix unit can have a rate of its own: "f4", "s4", "f8",
-"s8", "bf16", "tf32", "f32" or "f64". Several of XLA's element types share one.
+"s8", "bf16", "tf32", "f32" or "f64". Several of XLA's element types share one. A product may get
+more precision by multiplying several times in a narrower type, and each time is a "pass".
+
+A "tap" is one position in a convolution's window. A "ragged dot" divides one axis of its left
+operand into groups of varying size, usually to multiply each group of rows by a matrix of its own.
 """
 
 from collections.abc import Iterable
@@ -40,8 +44,9 @@ _PRESETS = {
     "dot_f64_f64_f64": ("f64", 1),
 }
 _ALGORITHM_NAMES = dict(enumerate(ALGORITHMS))
-_WIDE_TYPES = ("tf32", "f32", "f64")  # These are in the order of `wide_matmul_passes`.
-# Counting a window's pairs exactly takes an array with one entry for each, so its size is limited.
+_WIDE_TYPES = ("tf32", "f32", "f64")  # The assumption `wide_matmul_passes` has this order.
+# `_pairs_inside` makes an array with an entry for each pair of an output position and a tap. With
+# more pairs than this, it approximates the count instead.
 _MOST_ENUMERATED_PAIRS = 1 << 22
 
 
@@ -70,9 +75,10 @@ class Matmul(NamedTuple):
     def padded_flops(self, device: Device) -> float:
         """Returns the FLOPs with padding, on the device's square systolic array.
 
-        One operand is held in the array, in whole squares, and the other's rows stream past it.
-        The compiler is taken to hold whichever operand pads less. A convolution holds its filter,
-        unless the whole filter would leave most of a square empty.
+        The array holds one operand, a square block at a time, while the rows of the other operand
+        stream past it. So the held operand is padded to whole blocks. We assume that the compiler
+        holds whichever operand gives less padding. But a convolution always holds its filter,
+        unless the whole filter would leave most of one block empty.
         """
         if not self.flops:
             return 0
@@ -88,7 +94,8 @@ class Matmul(NamedTuple):
 
 def _padded_area(streamed: float, held: float, size: int, assumed: Assumptions) -> float:
     """Returns the padded elements of a result of `streamed` rows and `held` columns."""
-    # Loading a square takes as long as streaming some rows, so fewer rows than that save nothing.
+    # Loading a block into the array takes as long as streaming a certain number of rows past it.
+    # A product with fewer rows is no faster, so it is padded to that number.
     padded_rows = max(rounded(streamed, SUBLANES), size * assumed.tile_loading_share)
     return padded_rows * rounded(held, size)
 
@@ -104,9 +111,10 @@ def matmul_of(op: Op) -> Matmul:
 
 
 def reached_share(op: Op) -> float:
-    """Returns the share of a ragged dot's second operand that its rows meet.
+    """Returns the share of a ragged dot's right operand that has to be read.
 
-    A row meets only its own group's matrix, so a few rows can reach only a few groups.
+    That operand has a matrix for each group, and each row of the left operand is multiplied by only
+    one of them. So with fewer rows than groups, some of the matrices are never read.
     """
     matmul = matmul_of(op)
     reached_elements = matmul.batch * matmul.k * matmul.n
@@ -144,11 +152,12 @@ def _ragged_matmul(op: Op, left: tuple[int, ...], right: tuple[int, ...]) -> Mat
     return Matmul(dense.batch * filled_groups, dense.m / filled_groups, dense.k, dense.n / groups)
 
 
-def _convolution_matmul(op: Op, image: tuple[int, ...], kernel: tuple[int, ...]) -> Matmul:
+def _convolution_matmul(op: Op, image: tuple[int, ...], filter_dims: tuple[int, ...]) -> Matmul:
     """Returns the products of a convolution, as an implicit GEMM (im2col) computes it.
 
-    A TPU's compiler also writes dots as convolutions, with their further axes as windows. So each
-    spatial axis is first checked for being a dot's rows, columns or batch in disguise.
+    A TPU's compiler also writes dots as convolutions, and turns a dot's further axes into spatial
+    axes. So a spatial axis may really be a dot's rows, columns, batch or contracted axis. The loop
+    tests for each of those cases before it treats the axis as one along which a window slides.
     """
     proto = op.proto
     axes = proto.convolution
@@ -156,7 +165,7 @@ def _convolution_matmul(op: Op, image: tuple[int, ...], kernel: tuple[int, ...])
     groups = max(1, proto.feature_group_count) * max(1, proto.batch_group_count)
     batch: float = groups
     m: float = output[axes.output_batch]
-    k: float = kernel[axes.kernel_input_feature]
+    k: float = filter_dims[axes.kernel_input_feature]
     n = output[axes.output_feature] / groups
     taps: float = 1
 
@@ -188,7 +197,7 @@ def _pairs_inside(window: protos.WindowDimension, length: int, positions: int) -
     stride = max(1, window.stride)
     input_dilation = max(1, window.base_dilation)
     all_pairs = positions * window.size
-    if all_pairs > _MOST_ENUMERATED_PAIRS:  # The lesser of two upper limits stands in.
+    if all_pairs > _MOST_ENUMERATED_PAIRS:  # Approximate it by the lower of two bounds.
         return min(all_pairs / input_dilation, length * min(positions, window.size))
 
     tap_offsets = np.arange(window.size) * max(1, window.window_dilation) - window.padding_low
@@ -210,8 +219,8 @@ def matmul_rate(op: Op, device: Device) -> float:
         left_type = _matmul_type(left, device, precision)
         right_type = _matmul_type(right, device, precision)
         matmul_types = {left_type, right_type}
-        # The first letter is a type's family. Where families mix, as when whole numbers meet
-        # floats, the product is no faster than in bfloat16.
+        # If the two matmul types start with different letters, as an integer type and a float type
+        # do, the product is taken to be no faster than in bfloat16.
         if left_type[0] != right_type[0]:
             matmul_types.add("bf16")
     if _is_complex(left) or _is_complex(right):
@@ -231,7 +240,7 @@ def has_unknown_algorithm(op: Op) -> bool:
 
 
 def _peak_rate(matmul_type: str, device: Device) -> float:
-    """Returns the FLOPs a second in this type, counting the passes that a wide type takes."""
+    """Returns the FLOPs a second in this type, allowing for the passes of tf32, f32 and f64."""
     passes = dict(zip(_WIDE_TYPES, device.assumptions.wide_matmul_passes, strict=True))
     return device.flops_in(matmul_type) / passes.get(matmul_type, 1)
 
@@ -257,8 +266,8 @@ def _matmul_type(shape: Shape, device: Device, precision: str) -> str:
     if bits > 32:
         return "f64"
 
-    is_whole_number = shape.dtype.startswith(("s", "u", "pred"))
-    if is_whole_number:
+    is_integer = shape.dtype.startswith(("s", "u", "pred"))
+    if is_integer:
         if bits <= 4:
             return "s4"
         return "s8" if bits <= 8 else "f32"

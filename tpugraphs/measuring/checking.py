@@ -1,4 +1,9 @@
-"""Deciding whether a candidate computes what the original does."""
+"""Checks that a variant of a program (a candidate) gives the same outputs as the original program.
+
+Floats cannot be expected to match exactly. To learn how far they may differ, we run *probes*: runs
+of the original on inputs that are changed by about as much as rounding would change them. A
+*narrow* type is a float type of fewer than 32 bits.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,23 +15,26 @@ import numpy as np
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.measuring.runnable import Fill, on_host
 
-# Relative tolerances, by the bytes of a real number. A layout reorders sums, so these lie well
-# above one rounding.
+# These are relative tolerances, by the bytes of a float, or of one part of a complex number.
+# Another layout adds numbers in another order, so they lie well above the error of one rounding.
 _TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-9}
-_PROBES = 3  # The original is run this often on inputs that are moved by a few roundings.
-_PROBE_MARGIN = 8  # An output may differ by this many times as much as a probe moved it.
-_HALF_PRECISION_STEP = 2**-12  # This is enough to change some of the roundings to 16 bits.
-_STRAY_SHARE = 0.01  # With inputs of both signs, this share of an output's entries may differ.
-_NUDGED_SHARE = 0.1  # A probe picks this share of a narrow type's entries to move.
+_PROBES = 3  # This is the number of probes.
+_PROBE_MARGIN = 8  # An output may differ by this many times the most that a probe changed it.
+# If the function multiplies in 16 bits, a probe changes wider inputs by multiples of this relative
+# step. It is large enough that some of them round to a different 16-bit value.
+_HALF_PRECISION_STEP = 2**-12
+_STRAY_SHARE = 0.01  # With inputs of both signs, this share of an output's entries may be wrong.
+_NUDGED_SHARE = 0.1  # In an array of a narrow type, a probe may change this share of the entries.
 
 
 class OutputCheck:
     """Compares outputs with the original's, array by array.
 
-    An entry may differ by the dtype's tolerance, times its own size plus the array's typical size.
-    But some outputs magnify rounding: Adam divides a gradient of pure rounding error by itself. So
-    the original is also run on inputs moved by a few roundings, and each output is allowed some
-    multiple of how far that moved it. Whole numbers must match exactly.
+    A float entry may differ by `tolerance * (its magnitude + the array's mean magnitude)`, where
+    the tolerance depends on the dtype. That is too strict for outputs that magnify rounding errors.
+    For example, Adam divides a gradient by its own magnitude, so a gradient that is only rounding
+    error gives an update of full size. Each output may therefore also differ by a multiple of the
+    most that a probe changed it. Integer and boolean outputs get no tolerance.
     """
 
     def __init__(
@@ -43,9 +51,11 @@ class OutputCheck:
             arrays: the inputs that every candidate is run on.
             half_precision: whether the function multiplies in 16 bits, so that even a float32
                 output is only that exact.
-            fill: what the arrays hold. Inputs of both signs cancel, and land on the edges of a ReLU
-                or a maximum. So for those, narrow types are moved too, and a few entries may
-                differ. For "large" ones, entries that are not finite are passed over.
+            fill: which random numbers the arrays hold: "positive", "signed" or "large". The last
+                two have both signs. Such inputs cancel in sums, and can land where a ReLU or a
+                maximum switches sides. So with them, probes also change inputs of narrow types, and
+                a small share of any output's entries may be wrong. With "large", an entry is also
+                ignored if it is infinite or NaN in either output.
         """
         has_both_signs = fill != "positive"
         self._half_precision = half_precision
@@ -107,7 +117,10 @@ def _tolerance(array: AnyArray, half_precision: bool) -> float:
 def _nudged(
     array: jax.Array, half_precision: bool, nudge_narrow_types: bool, rng: np.random.Generator
 ) -> jax.Array:
-    """Returns a float array with its entries moved by a few roundings, and any other as it is."""
+    """Returns an input for a probe, with its floats changed by about the error of rounding.
+
+    An array of any other type is returned as it is.
+    """
     if not _is_float(array):
         return array
     float_info = jnp.finfo(array.dtype)
@@ -117,7 +130,7 @@ def _nudged(
 
     values = _widened(np.asarray(array))
     step = float(float_info.eps)
-    if is_narrow:  # One rounding of such a type is a coarse probe, so only a few entries move.
+    if is_narrow:  # Even the smallest change is large in such a type, so few entries get one.
         steps = rng.integers(-1, 2, values.shape)
         is_picked = rng.random(values.shape) < _NUDGED_SHARE
         steps = np.where(is_picked, steps, 0)
@@ -125,7 +138,8 @@ def _nudged(
         steps = rng.integers(-2, 3, values.shape)
         if half_precision:
             step = _HALF_PRECISION_STEP
-    # Whole numbers may be masks, labels or counts, where any change is a jump.
+    # Floats with whole values are left alone. They may be masks, labels or counts, for which even
+    # a tiny change can alter the result completely.
     is_whole = values == np.round(values)
     moved = np.where(is_whole, values, values * (1 + step * steps))
     return jax.device_put(moved.astype(array.dtype), array.sharding)

@@ -1,4 +1,8 @@
-"""Lists the ways to run a language model on a cluster, of which a search tries a few."""
+"""Lists the ways to run a language model on a cluster, of which a search tries a few.
+
+Each way is a *plan*. It is held as a `Choice`, which is a dict from the names of options to their
+values, and includes the mesh. `docs/language-models.md` explains the options and the mesh's axes.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,24 +24,27 @@ _TRAINING_OPTIONS: dict[str, list[Any]] = {
     "offload": ["none", "input", "input+qkv"],
     "microbatches": [1, 2, 4, 8, 16, 32],
 }
-# Where the user leaves a training batch to us, it has so many tokens for each device, up to a
-# limit for all of them.
+# If the user gives no batch size for training, the batch has about `_TOKENS_PER_DEVICE` tokens for
+# each device, but no more than about `_MOST_BATCH_TOKENS` in total.
 _TOKENS_PER_DEVICE = 1 << 14
 _MOST_BATCH_TOKENS = 1 << 24
-# For serving, these are the sequences to try on each shard of the batch.
+# For serving, these are the numbers of sequences to try on each shard of the batch.
 _SERVED_SEQUENCES = {"prefill": (1, 8), "decode": tuple(2**power for power in range(11))}
 
 
 def plans_for(
     model: LanguageModel, stated: Choice, cluster: Slice, clusters: Sequence[Slice]
 ) -> list[Choice]:
-    """Completes a choice with every mesh, and every value of the options that it leaves open.
+    """Returns a plan for each mesh and each combination of the options that the user left open.
+
+    Plans that are invalid, or that split sequences needlessly, are left out. Of several plans that
+    give the same program, only one is kept.
 
     Args:
-        model: the language model, with any keywords that the user has bound.
+        model: the language model, with any keywords that the user fixed by `functools.partial`.
         stated: what the user has chosen, which every plan keeps.
         cluster: the devices to plan for.
-        clusters: all that are compared. They train on the same batch.
+        clusters: all the clusters in the comparison. One training batch is chosen to suit them all.
     """
     plans = {}
     errors = []
@@ -70,14 +77,16 @@ def _completions(
 def _identity(setup: Setup) -> tuple[Setup, bool]:
     """Returns a key that is the same for plans that give the same program.
 
-    To offload an activation is also to keep it, whether or not `remat` names it.
+    `remat` names the activations that are kept for the backward pass. An offloaded activation is
+    kept on the host whether or not `remat` names it, so the key lists only those that stay on the
+    device. `remat="none"` is marked apart, because it also keeps the results of all matmuls.
     """
     canonical = replace(setup, remat="+".join(sorted(setup.kept)))
     return canonical, setup.remat == "none"
 
 
 def _meshes(model: Dimensions, cluster: Slice) -> Iterator[dict[str, int]]:
-    """Yields meshes from the narrowest `model` axis up, each with the widest `data` axis first."""
+    """Yields the meshes to try, in rising size of `model`, and then in falling size of `data`."""
     free_axes = ["replica", "data", "expert", "context"]
     if not model.experts:
         free_axes.remove("expert")
@@ -95,7 +104,7 @@ def _meshes(model: Dimensions, cluster: Slice) -> Iterator[dict[str, int]]:
 def _batches(
     settings: Mapping[str, Any], mesh: dict[str, int], cluster_sizes: Sequence[int]
 ) -> list[int]:
-    """Returns the batch sizes to try. Training has one, which all the clusters can divide."""
+    """Returns the batch sizes to try. For training it is one size that splits on every cluster."""
     served_sequences = _SERVED_SEQUENCES.get(str(settings["job"]))
     if served_sequences:
         batch_shards = mesh["replica"] * mesh["data"]
@@ -109,7 +118,11 @@ def _batches(
 
 
 def _is_sensible(setup: Setup) -> bool:
-    """Says whether a plan splits its sequences only if they are too few or too long."""
+    """Returns False for a plan that splits its sequences over the `context` axis without need.
+
+    The split is needed if there are too few sequences to occupy all the devices, or if a device's
+    part of one sequence would be too long. It is never tried for decoding.
+    """
     if not setup.split_axes("context"):
         return True
     tensor_ways = setup.ways(setup.split_axes("model"))

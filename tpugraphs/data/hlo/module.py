@@ -28,7 +28,7 @@ from tpugraphs.xla.text import NEWER_ELEMENTWISE
 # These are XLA's numbers for the element types, in the order of the dataset's one-hot columns. The
 # first is "invalid", which also stands for types that are newer than the dataset.
 ELEMENT_TYPES = (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16, 15, 18, 13, 14, 17)
-# This gives the width of each such newer type, by XLA's number for it.
+# This gives the width in bits of each such newer type, by XLA's number for it.
 NEWER_TYPE_BITS = {
     number: shape_of(name, ()).bits
     for number, name in enumerate(TYPE_NAMES)
@@ -44,7 +44,8 @@ _WINDOW_FIELDS = (
     "window_dilation",
     "base_dilation",
 )
-# `node_splits` has a boundary after each computation whose name holds one of these words.
+# The dataset's `node_splits` array divides the nodes into groups of computations. A group ends
+# after each computation whose name contains one of these words.
 _SPLIT_WORDS = (b"cluster", b"while", b"cond")
 # With these opcodes, `dimensions` lists axes of the output.
 _LISTS_OUTPUT_AXES = (b"broadcast", b"concatenate", b"iota", b"reverse", b"transpose")
@@ -53,14 +54,14 @@ _LISTS_OPERAND_AXES = (b"reduce", b"sort")
 
 
 def official_features(instruction: protos.Instruction) -> list[float]:
-    """Returns an instruction's row of `node_feat`, without the mark of a computation's root."""
+    """Returns an instruction's row of `node_feat`, as the dataset defines it."""
     shape = instruction.shape
     window = instruction.window.dimensions
     convolution = instruction.convolution
     element_type = shape.element_type if shape.element_type in ELEMENT_TYPES else 0
     reversals = [dimension.reversal for dimension in window]
     return [
-        0,  # The graph marks the roots.
+        0,  # This column says whether it is a computation's root. `Module.graph` fills it in.
         0,  # The dataset's `element_size_in_bits` is not read.
         *(element_type == column_type for column_type in ELEMENT_TYPES),
         *summarised(shape.dimensions, 6),
@@ -90,7 +91,10 @@ def official_features(instruction: protos.Instruction) -> list[float]:
 
 
 def extra_features(instruction: protos.Instruction) -> dict[str, list[int]]:
-    """Returns an instruction's row of each extra in `schema.WIDTHS`."""
+    """Returns an instruction's row of each array that we add to those of the dataset.
+
+    `schema.WIDTHS` lists these arrays, with the number of columns of each.
+    """
     dot = instruction.dot
     counted_lists = (
         instruction.shape.layout.minor_to_major,
@@ -146,7 +150,7 @@ def _indexing_axes(instruction: protos.Instruction, field: str) -> list[int]:
 
 
 def holds_instructions(module: protos.HloModuleProto) -> bool:
-    """Says whether a parsed module is really one.
+    """Says whether bytes that parsed as an HLO module really were an HLO module.
 
     Protobuf is not self-describing, so other messages can parse as a module. They then have no
     instruction with an opcode.
@@ -163,8 +167,8 @@ class Module:
 
     Args:
         proto: the module.
-        inline: whether to inline its calls. The dataset's records number their nodes as they are
-            stored, so they are read without.
+        inline: whether to replace each call by the instructions that it calls. Pass False for a
+            module of the dataset, whose records number the instructions without inlining.
 
     Attributes:
         instructions: all instructions, computation by computation.
@@ -183,7 +187,12 @@ class Module:
         self.origins = [node.origin for node in self._nodes]
 
     def graph(self, configurable: Sequence[int] | None) -> Graph:
-        """Returns a layout graph with these configurable nodes, or for None a tile kernel."""
+        """Returns the module as a graph.
+
+        Args:
+            configurable: the nodes whose layouts a config chooses. Pass None if the module is one
+                kernel, whose configs choose tile sizes.
+        """
         check_size("node_feat", (len(self._nodes),))
         # The copies that inlining makes have the same features, which are worked out once.
         distinct, row_of_node = numbered(first_equal_rows(np.array(self.origins)[:, None]))
@@ -276,7 +285,7 @@ def _check_axes(node: Node) -> None:
 
 
 def _named_axes(instruction: protos.Instruction) -> list[Sequence[int]]:
-    """Returns the axes that an instruction names of its output, and then of each operand."""
+    """Returns the axes that an instruction refers to: a list for its output, then its operands."""
     opcode = instruction.opcode
     if opcode == b"dot":
         dot = instruction.dot

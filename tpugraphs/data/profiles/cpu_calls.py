@@ -1,8 +1,9 @@
-"""Divides a CPU's timeline among the kernels of a program.
+"""Works out each kernel's time from a profiler's trace of a program that ran on a CPU.
 
-A CPU records each op by its name, on the thread that starts it. An op that hands its work to other
-threads returns early, and a separate event marks when it finishes. Ops that run at once share that
-time between them, so that the kernels add up to the time for which the device was busy.
+The trace has a *span* for each run of an op: its name, start and duration, on the thread that
+started it. An op that hands its work to other threads returns before that work is done, and a
+separate event marks when it finishes. While several ops run at once, the elapsed time is divided
+among them, so that the kernels' times add up to the time for which the device was busy.
 """
 
 import numpy as np
@@ -12,24 +13,30 @@ from tpugraphs.data.profiles.profile import Profile, profile_of
 from tpugraphs.xla.kernels import compiled_schedule
 from tpugraphs.xla.program import Program
 
-# Ops that overlap divide that time by weight. An op that only waits for its threads weighs little,
-# so that it gets the time when it is alone, and next to none of it beside an op that works.
+# Ops that overlap divide the elapsed time in proportion to these weights. An op that only waits for
+# its threads gets all of the time while it runs alone, and almost none while another op works.
 _WORKING_WEIGHT = 200
 _WAITING_WEIGHT = 1
 
 
 def cpu_profile(program: Program, ops: Spans, finishes: Spans) -> Profile:
     """Returns a program's profile, from its ops' spans and the events that mark their finish."""
+    # Each array has an entry for each span. `names` holds numbers, which `ops.numbers` assigns.
     names, calls, starts, durations = ops.columns()
     ends = _finish_times(ops, finishes)
     schedule = compiled_schedule(program.entry)
     kernels = {kernel.op.name: kernel for kernel in schedule.walk() if not kernel.called}
     is_kernel = np.array([name in kernels for name in ops.numbers])[names]
 
-    # A span has two phases: until the op returns, and from then until it finishes. The caller of a
-    # loop fusion takes on what the other threads are too busy for, so its second phase is a wait.
-    loops = {name for name, kernel in kernels.items() if kernel.op.proto.fusion_kind == b"kLoop"}
-    weight_by_name = [_WAITING_WEIGHT if name in loops else _WORKING_WEIGHT for name in ops.numbers]
+    # A run of an op has two phases: until the op returns, and from then until it finishes. Both
+    # count as work, except in a loop fusion (XLA's kind "kLoop"). There the thread that starts the
+    # op does any parts that the other threads are too busy to take, so the second phase is a wait.
+    loop_fusions = {
+        name for name, kernel in kernels.items() if kernel.op.proto.fusion_kind == b"kLoop"
+    }
+    weight_by_name = [
+        _WAITING_WEIGHT if name in loop_fusions else _WORKING_WEIGHT for name in ops.numbers
+    ]
     second_weights = np.array(weight_by_name)[names[is_kernel]]
     first_weights = np.full(len(second_weights), _WORKING_WEIGHT)
     returns = (starts + durations)[is_kernel]
@@ -59,7 +66,8 @@ def _finish_times(ops: Spans, finishes: Spans) -> np.ndarray:
         spans = spans_by_name[ops.numbers[name]]
         marks = np.append(finish_times[finishes_by_name[finish_number]], np.inf)
         next_marks = marks[np.searchsorted(marks, starts[spans])]
-        # A mark belongs to a span only if it comes before the op starts again.
+        # A mark is the time of a finish event. The first one after a span starts belongs to that
+        # span, unless the same op has started again by then.
         next_starts = np.append(starts[spans][1:], np.inf)
         has_mark = next_marks < next_starts
         ends[spans] = np.where(has_mark, np.maximum(ends[spans], next_marks), ends[spans])

@@ -1,6 +1,8 @@
-"""Random graphs of ops, which give the compiler fusions that no family of models would.
+"""Draws random graphs of ops to profile.
 
-Each of the private functions below draws one step for an array of the shape `dims`.
+They make the compiler produce fusions that the model-like programs of `families.py` would not. A
+graph is a chain of *steps*, each of which is one operation on the previous result. Each function in
+`_STEPS` draws one step, given `dims`, the shape of the array that the step is applied to.
 """
 
 from collections.abc import Callable
@@ -15,7 +17,8 @@ from jax import Array, lax
 
 from tpugraphs.programs.draws import BINARY, REDUCTIONS, UNARY, Dims, Draft, Draws, channels_last
 
-# An op on an array, and the further arguments that it takes, as in a `Draft`.
+# A function of an array, and its further arguments. Each of those is either an array, or a shape
+# that is to be filled with random floats.
 Step = tuple[Callable[..., Array], list[Any]]
 
 _FEWEST_ELEMENTS = 2000  # A chain ends once its array is smaller than this.
@@ -30,19 +33,23 @@ class _Link(NamedTuple):
 
     Attributes:
         function: the op.
-        drafts: its further arguments.
+        arguments: its further arguments, as in a `Step`.
         skip_from: the position of an earlier value that the op's result is combined with, if any.
         combine: the binary op that combines them.
     """
 
     function: Callable[..., Array]
-    drafts: list[Any]
+    arguments: list[Any]
     skip_from: int | None
     combine: Callable[[Array, Array], Array]
 
 
 def random_graph(draws: Draws) -> Draft:
-    """Draws a chain of random steps, with skip connections between results of one shape."""
+    """Draws a chain of random steps, with skip connections between results of the same shape.
+
+    It returns a function that runs the chain, and a list of its arguments, as in a `Step`.
+    """
+    # The input's rank is picked from this tuple, so ranks 2 and 3 are twice as likely as 1 and 4.
     input_shape = draws.dims((1, 2, 2, 3, 3, 4), most=3e6)
     links = _draw_chain(draws, input_shape)
 
@@ -52,15 +59,15 @@ def random_graph(draws: Draws) -> Draft:
         values = [x]
         remaining = iter(arguments)
         for link in links:
-            operands = [next(remaining) for _ in link.drafts]
+            operands = [next(remaining) for _ in link.arguments]
             result = link.function(values[-1], *operands).astype(x.dtype)
             if link.skip_from is not None:
                 result = link.combine(result, values[link.skip_from])
             values.append(result)
         return values[-1]
 
-    drafts = [draft for link in links for draft in link.drafts]
-    return run, [input_shape, *drafts]
+    further_args = [argument for link in links for argument in link.arguments]
+    return run, [input_shape, *further_args]
 
 
 def _draw_chain(draws: Draws, input_shape: Dims) -> list[_Link]:
@@ -69,22 +76,23 @@ def _draw_chain(draws: Draws, input_shape: Dims) -> list[_Link]:
     links = []
     for _ in range(draws.pick(1, 2, 3, 4, 6)):
         draw_step = draws.pick(*_STEPS)
-        function, drafts = draw_step(draws, shapes[-1])
-        abstract_args = [_abstract(draft) for draft in (shapes[-1], *drafts)]
+        function, further_args = draw_step(draws, shapes[-1])
+        abstract_args = [_abstract(argument) for argument in (shapes[-1], *further_args)]
         shape = jax.eval_shape(function, *abstract_args).shape
         if shape and 0 < prod(shape) <= _MOST_GROWTH * prod(input_shape):
             skip_from = None
             if shape in shapes and draws.pick(False, False, True):
                 skip_from = shapes.index(shape)
-            links.append(_Link(function, drafts, skip_from, draws.pick(*BINARY)))
+            links.append(_Link(function, further_args, skip_from, draws.pick(*BINARY)))
             shapes.append(shape)
         if prod(shapes[-1]) < _FEWEST_ELEMENTS:
             break
     return links
 
 
-def _abstract(draft: Any) -> Any:
-    return jax.ShapeDtypeStruct(draft, "float32") if type(draft) is tuple else draft
+def _abstract(argument: Any) -> Any:
+    """Turns a shape into an abstract float32 array, and returns a real array unchanged."""
+    return jax.ShapeDtypeStruct(argument, "float32") if type(argument) is tuple else argument
 
 
 def _axis(draws: Draws, dims: Dims) -> int:
@@ -152,7 +160,10 @@ def _multiply(draws: Draws, dims: Dims) -> Step:
 
 
 def _slide(draws: Draws, dims: Dims) -> Step:
-    """Draws a convolution or a pool over the middle axes. Without any, it draws a matmul."""
+    """Draws a convolution or a pooling over the axes between the first and the last.
+
+    If the array has no such axes, it draws a matmul instead.
+    """
     if len(dims) < 3:
         return _multiply(draws, dims)
     rank = len(dims) - 2

@@ -1,11 +1,17 @@
-"""Draws the segments that get gradients in a step, and keeps what the others gave earlier.
+"""Chooses which segments get gradients in a training step, and stores segments' outputs.
 
-In Graph Segment Training, a step encodes only a few *fresh* segments of a graph with gradients. The
-*stale* ones are read from a history table, or dropped at random (stale embedding dropout).
+In Graph Segment Training, a step encodes only a few *fresh* segments of a graph with gradients.
+Each of the others is either dropped at random (stale embedding dropout), or counts as *stale*: it
+adds its output without gradients. That output is read from a history table, if the recipe has one.
+A step that trains on a graph is a *visit* to that graph.
 
-A table with an entry for every graph, config and segment would stay almost empty. So each graph has
-a *pool* of configs, which is its list for a pass over its segments. An entry is centred on its
-pool: a ranking loss lets each segment's offset drift, and this keeps the drift out of comparisons.
+A table with an entry for every graph, config and segment would stay almost empty. So a graph is
+trained on the same sample of its configs, its *pool*, for several visits in a row. An *entry* of
+the table holds one segment's outputs for all the configs of a pool.
+
+An entry is stored with its mean over the pool subtracted. A ranking loss sees only differences
+between configs, so a constant that a segment adds to all of them is free to drift in training.
+Subtracting the mean keeps that drift out of comparisons.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,8 +48,8 @@ class Draw(NamedTuple):
     """What one training step does with a graph's segments.
 
     Attributes:
-        pool: the number of the pool. Visits that share one rank the same configs, so they can share
-            table entries.
+        pool: the number of the pool. Visits with the same number use the same configs, so they can
+            share table entries.
         lasts: whether the next visit has this pool too.
         fresh: the segments that are encoded with gradients.
         fresh_weight: how many times each fresh segment counts, to make up for the dropped ones.
@@ -64,14 +70,14 @@ def draw(
 
     A pool lasts for at most one pass over the segments, and in that time none is fresh twice. So a
     graph of one segment gets new configs at every visit. However many segments there are, an entry
-    is filled once and then read until its segment's turn, or the pool's end.
+    is computed once. It is then reused until its segment is fresh, or until the pool ends.
 
     Args:
         settings: the recipe's `segments` section.
         segments: how many segments the graph has.
         visit: how many visits to the graph came before this one.
         visits: how many visits the graph gets in the whole run.
-        seed: the same for all visits to the graph.
+        seed: the seed of the random draws, which must be the same for all visits to the graph.
     """
     fresh_count = min(settings.per_step, segments)
     uses_table = settings.history and settings.keep > 0
@@ -87,7 +93,8 @@ def draw(
         # Entries go stale ever more slowly as the learning rate decays, and dropping them then only
         # adds noise. So the chance of keeping one rises to 1 over the first half of the run.
         keep += (1 - keep) * min(2 * visit / visits, 1)
-    # There is one draw for each segment, not each config: configs must differ by choices alone.
+    # A segment is dropped for all configs or for none. Otherwise their scores would differ by what
+    # was dropped, and not only by the options that they take.
     is_stale = np.random.default_rng([*seed, _DROPOUT_STREAM, visit]).random(segments) < keep
     is_stale[fresh] = False
     return Draw(
@@ -100,7 +107,11 @@ def draw(
 
 
 def draw_for_head(settings: SegmentSettings, segments: int, visit: int, visits: float) -> Draw:
-    """Returns the draw for tuning the head alone: every segment counts once, as in inference."""
+    """Returns the draw for a step that trains only the head, the network's last part.
+
+    The head reads the combined outputs of the segments. No segment is fresh or dropped, so each
+    counts once, as in inference.
+    """
     pool_visits = _most_pool_visits(settings, visits)
     pool, turn = divmod(visit, pool_visits)
     return Draw(
@@ -125,7 +136,8 @@ class PoolKey(NamedTuple):
     """Identifies a graph and a list of its configs.
 
     Attributes:
-        stream: which of a step's lists this is.
+        stream: the list's position in its step. A step ranks several lists, each of which is some
+            configs of one graph.
         graph: the number of the training record.
         pool: the number of the pool, from `Draw.pool`.
     """
@@ -136,10 +148,10 @@ class PoolKey(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """What one segment added to the sums of a pool's configs.
+    """One segment's outputs for a pool's configs, which are to be summed with other segments'.
 
     Attributes:
-        values: `[the pool's configs, outputs]`, centred on the pool.
+        values: `[the pool's configs, outputs]`, with the mean over the configs subtracted.
         step: the step whose weights gave the values.
     """
 
@@ -150,9 +162,9 @@ class Entry(NamedTuple):
 class HistoryTable:
     """Holds an entry for each segment of each pool, up to a limit in bytes.
 
-    An entry covers its whole pool or is absent, so that configs never differ by when they were
-    seen. A full table takes no new entries: graphs come round in turn, so evicting one to make room
-    for another would only lose both.
+    An entry covers its whole pool or is absent, so the values of configs that are compared always
+    come from the same weights. A full table takes no new entries, and evicts none. Graphs are
+    visited in turn, so with eviction each entry would be pushed out before it was read again.
 
     Attributes:
         size: the bytes of all the entries' values.

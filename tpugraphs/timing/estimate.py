@@ -1,4 +1,8 @@
-"""Estimates a program's time and memory: it is compiled, planned, and then timed by a model."""
+"""Estimates a program's time and memory.
+
+The program is first divided into kernels, either by a compiler or by our prediction of what the
+compiler would do. The result is a `Plan`. A time model then predicts the seconds of its kernels.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -58,23 +62,24 @@ def estimate(
             Of several programs in a folder, the one that does the most work is estimated.
         *args: the function's arguments. A `jax.ShapeDtypeStruct` can stand for an array, and needs
             no memory. To estimate for several devices, shard it over a `simulated_mesh`.
-        device: what to estimate for. It may be a name such as "tpu-v5e", "tpu-v5e:4x4", "v5e-16"
-            or "gpu-h100:64", the path of a TOML file that describes a device, or a `jax.Device`.
-            The default is this machine's device.
-        slices: how many copies of that slice of devices run the program together. The first axis
-            of the program's mesh spans them.
+        device: what to estimate for. It may be a name such as "tpu-v5e", "tpu-v5e:4x4", "v5e-16" or
+            "gpu-h100:64", the path of a TOML file that describes a device, or a `jax.Device`. The
+            default is this machine's device.
+        slices: how many slices run the program together. `device` describes one of them. The first
+            axis of the program's mesh spans them.
         model: the `TimeModel` to predict with, or its folder. The default is the pretrained one.
         costs: the costs of kernels that you know better than the model does, by name. A cost is
             either the seconds of one run or, for a custom call, a dict with any of `flops`,
-            `transcendentals` and `bytes_accessed`. A kernel goes by the name or the "file.py:line"
-            that the result's `unknown` or `kernels` gives, by the name of its Pallas function, or
-            by the `jax.named_scope` right around it.
+            `transcendentals` and `bytes_accessed`. A key may be the name or the "file.py:line" that
+            an earlier result lists for the kernel in `unknown` or `kernels`. It may also be the
+            name of the kernel's Pallas function, or of the innermost `jax.named_scope` around it.
         loops: how many rounds a loop runs, where the program does not say. Loops are named in the
             same way as kernels.
         work: how much one call gets done, in a unit such as tokens. It gives the result its
-            `work_per_second`. A function that a `Transformer` has built states its own.
-        tokens: the work of the whole job, in the same unit. It gives the result its `days`, and
-            makes its `cost` that of the whole job.
+            `work_per_second`. A function that a `Transformer` has built already knows its tokens,
+            and does not need this.
+        tokens: how much the whole job has to get done, in the unit of `work`, even if that is not
+            tokens. It gives the result its `days`, and makes its `cost` that of the whole job.
         prices: the dollars that a chip costs for an hour, by device, as in `{"tpu-v6e": 2.5}`. With
             a count or a topology, as in `{"gpu-h100:8": 24}`, the price is that of all those chips
             together.
@@ -147,8 +152,9 @@ def estimate_plan(plan: Plan, model: DeviceModel, units: JobUnits = NO_JOB_UNITS
 
     Args:
         plan: the program's kernels, and the slice that they run on.
-        model: the time model of that slice's device. The work is counted under its assumptions.
-        units: the work of a call and of the whole job, and the prices, as far as they are known.
+        model: the time model of that slice's device. The kernels' costs are counted under its
+            assumptions.
+        units: what `estimate` was told in `work`, `tokens` and `prices`, if anything.
     """
     plan = plan._replace(cluster=plan.cluster.assuming(model.assumptions))
     workload = workload_of(plan.schedule, WorkCache(plan.cluster))
@@ -219,8 +225,9 @@ def _seconds_by_limit(kernels: list[KernelEstimate], prediction: Prediction) -> 
 def _unknown_costs(workload: Workload, prediction: Prediction) -> list[dict[str, str | None]]:
     """Returns the name, the source and the cause for each kernel or loop of unknown cost.
 
-    Kernels in the branches that seem faster are listed too, since those may not be faster in fact.
-    Kernels that share a line of source and a cause are listed once.
+    A conditional is usually timed by its slowest branch, but kernels in the others are listed too.
+    A branch with an unknown cost may only seem to be faster. Kernels that share a line of source
+    and a cause are listed once.
     """
     distinct_kernels: dict[object, tuple[Kernel, str]] = {}
     for kernel, work_index in workload.rows.items():

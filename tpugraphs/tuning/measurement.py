@@ -1,8 +1,14 @@
-"""Compiling a function's configs and timing them against each other, on the local device.
+"""Compiles a function's configs and times them against each other, on the local device.
 
-After a warm-up, each round gives every config of a group, and the original, a turn of at least 5
-ms. A runtime is the lower quartile of its calls, scaled by the original's time in its group, so
-that drift between groups cancels. Its noise is a bootstrap standard error over the turns.
+Configs are timed in *groups*, a few at a time. Each group is timed together with the *original*,
+which is the function as it compiles without a config. The original's time is the group's
+*baseline*.
+
+A group is timed in rounds, after one round that only warms up. In each round every config gets a
+*turn*, in which it is called for at least 5 ms, and the original gets three turns. A config's time
+is the lower quartile of its calls' times, and its noise is a bootstrap standard error over its
+turns. `Trial.cost` is that time divided by the baseline, so a change in the machine's speed between
+groups cancels out.
 """
 
 import statistics
@@ -25,9 +31,9 @@ from tpugraphs.ranking.sharing.graph import prune
 from tpugraphs.tuning.runner import Runner, Trial
 from tpugraphs.tuning.space import SearchSpace, signature_of
 
-# The original's time scales a whole group, so it is measured more often than a config's.
+# The original gets this many turns in a round, since an error in its time affects the whole group.
 _BASELINE_TURNS = 3
-_CONFIRMATIONS = 2  # A search's winner is timed again this often.
+_CONFIRMATIONS = 2  # The best config of a search is timed this many more times.
 _STANDARD_ERRORS = 3  # A gain counts only if it is this many times the noise.
 # Two compilations of the same code can differ by this much, which no bootstrap over calls shows.
 _LEAST_GAIN = 0.02
@@ -51,16 +57,21 @@ class LocalRunner(Runner):
         super().__init__(name, (space.key, name, repeats))
 
     def runtimes(self, trials: Sequence[Trial]) -> AnyArray:
-        """Returns nanoseconds, as if the original had taken its median time in every group.
+        """Returns each trial's nanoseconds, corrected for changes in the machine's speed.
 
-        Groups may be timed days apart, and their baselines show the drift.
+        Groups may be timed days apart. So each time is scaled as if its group's baseline had been
+        the median of all the trials' baselines.
         """
         baselines = [trial.baseline for trial in trials if trial.baseline]
         usual_seconds = statistics.median(baselines) if baselines else np.nan
         return np.round(1e9 * usual_seconds * np.array([trial.cost for trial in trials]))
 
     def speedup(self, config: Configs) -> float:
-        """Returns the worse of two new timings, since the best of many trials was partly lucky."""
+        """Times a config twice more, and returns the smaller of its two speedups over the original.
+
+        It is timed again because the best of many trials was partly lucky. The result is 1 unless
+        both timings show a gain that is clearly more than noise.
+        """
         speedups = []
         for _ in range(_CONFIRMATIONS):
             (trial,) = self._try_group({"": config}, lambda: None).values()
@@ -79,7 +90,8 @@ class LocalRunner(Runner):
     @cached_property
     def _check(self) -> OutputCheck:
         graph = self._space.graph
-        # The configurable nodes and their neighbours show the precision of the multiplications.
+        # Outputs may differ more if the matmuls or convolutions use half precision. The types of
+        # the configurable nodes and their neighbours tell whether they do.
         nearby, _ = prune(graph, hops=1)
         half_precision = bool(graph.node_feat[nearby][:, HALF_PRECISION].any())
         return OutputCheck(self._original.on, self._arrays, half_precision=half_precision)

@@ -1,6 +1,8 @@
-"""Making and parsing the protobuf messages that `protos` describes.
+"""Makes and parses XLA's protobuf messages, without any generated code.
 
-Their descriptors live in a private pool, so they cannot clash with TensorFlow's own.
+`protos.py` declares each message as a class with annotated fields. This module builds the real
+protobuf classes from those annotations when they are first needed. TensorFlow has its own
+definitions of these messages, so ours live in a private descriptor pool, where they cannot clash.
 """
 
 from functools import cache
@@ -13,11 +15,11 @@ from tpugraphs.xla import protos
 _Message = TypeVar("_Message", bound=protos.Message)
 _Field = descriptor_pb2.FieldDescriptorProto
 
-# The wire type of a field whose annotation names none.
+# The protobuf type for each Python type, unless a field's annotation names another.
 _WIRE_TYPES = {int: "int64", bool: "bool", bytes: "bytes"}
-# The names of the values in a `protos.Precision`'s `operands`, by number.
+# The names of the enum values in `protos.Precision.operands`, indexed by their numbers.
 PRECISIONS = ("default", "high", "highest")
-# The names of the values of its `algorithm`, by number.
+# The same for `protos.Precision.algorithm`.
 ALGORITHMS = str.split(
     "unset dot_any_f8_any_f8_f32 dot_any_f8_any_f8_f32_fast_accum dot_f16_f16_f16 dot_f16_f16_f32 "
     "dot_bf16_bf16_bf16 dot_bf16_bf16_f32 dot_bf16_bf16_f32_x3 dot_bf16_bf16_f32_x6 "

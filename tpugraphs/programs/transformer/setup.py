@@ -1,4 +1,16 @@
-"""How a model is run: which mesh axes split what, the types, and what the backward pass keeps."""
+"""Holds the settings for one step of a built-in language model.
+
+They say how arrays are sharded, which data types are used, and which activations are kept for the
+backward pass. The mesh may have any of five axes:
+
+`replica` splits the batch, and keeps whole copies of the weights. `data` splits the batch and the
+weights. `expert` splits the experts of a mixture of experts. `context` splits each sequence.
+`model` splits each matmul, which is tensor parallelism. The properties of `Setup` give the details,
+some of which differ in decoding.
+
+The mesh axis `model` is not to be confused with the field `Setup.model`, which holds the language
+model's dimensions.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -33,7 +45,7 @@ _LARGEST_COUNT = 2**31 - 1  # JAX indexes arrays with int32.
 
 @dataclass(frozen=True)
 class Setup:
-    """The plan of one step. It is checked when it is made, and needs neither devices nor tracing.
+    """The settings of one step. Making them checks them, and needs neither devices nor tracing.
 
     The fields from `mesh` to `cache` are the arguments of `Transformer.build`, with their defaults
     filled in.
@@ -64,7 +76,7 @@ class Setup:
     ) -> "Setup":
         """Returns the setup for a call of `build`, whose other arguments are all in `options`.
 
-        An abstract mesh will do, unless the step is to be built.
+        An abstract mesh is enough to check the options, but building the step needs a `Mesh`.
         """
         fields = dict(options)
         _require_count("length", fields["length"])
@@ -114,12 +126,18 @@ class Setup:
 
     @property
     def length_axes(self) -> Axes:
-        """The axes that split a step's sequences between blocks, where `model` splits them too."""
+        """The mesh axes that split each sequence between the attention and feed-forward blocks.
+
+        There the `model` axis has no matmul to split, so it splits the sequence as `context` does.
+        """
         return () if self.job == "decode" else self.split_axes("context", "model")
 
     @property
     def context_axes(self) -> Axes:
-        """The axes that split a step's sequences within a block, where `model` splits features."""
+        """The mesh axes that split each sequence inside a block.
+
+        The `model` axis is not among them, because there it splits the features.
+        """
         return () if self.job == "decode" else self.split_axes("context")
 
     @property
@@ -131,7 +149,7 @@ class Setup:
 
     @property
     def head_axes(self) -> Axes:
-        """The tensor axes, as far as they split the attention heads evenly."""
+        """Those of the `tensor_axes` that together split the attention heads evenly."""
         return self.dividing(self.model.heads, self.tensor_axes)
 
     @property
@@ -151,7 +169,11 @@ class Setup:
         return kept_activations(self.remat) - self.offloaded
 
     def with_heads_for_each_device(self) -> "Setup":
-        """Gives devices that share a key-value head a copy each, so decoding needs no transfer."""
+        """Returns the setup with the key-value heads repeated until they split evenly.
+
+        Devices that would have shared a head then have a copy each, so that in decoding none has to
+        fetch it from another.
+        """
         kv_heads = lcm(self.model.kv_heads, self.ways(self.head_axes))
         return replace(self, model=replace(self.model, kv_heads=kv_heads))
 
@@ -164,7 +186,7 @@ class Setup:
         return _shards(self.mesh, axes)
 
     def dividing(self, size: int, axes: Axes) -> Axes:
-        """Returns the axes, less as many of the first as must go for the rest to divide `size`."""
+        """Drops axes from the front until the rest split `size` evenly, and returns the rest."""
         while size % self.ways(axes):
             axes = axes[1:]
         return axes
@@ -172,8 +194,8 @@ class Setup:
     def stored(self, weight: Weight) -> P:
         """Returns how a weight is split between its uses.
 
-        The axes that split tokens also split the weight's width, as in fully sharded data
-        parallelism (FSDP). Each use gathers those parts.
+        The axes that split tokens also split the weight's "embed" dimension, as in fully sharded
+        data parallelism (FSDP). Each use gathers those parts.
         """
         if self.job == "decode":
             return self._weight_spec(weight, fsdp_axes=self.split_axes("data"))
@@ -219,7 +241,10 @@ class Setup:
             )
 
     def _require_divisible(self, name: str, size: int, axes: Axes) -> None:
-        """Raises an error unless the axes split `size` evenly. No axis can split a size of 0."""
+        """Raises an error unless the axes split `size` evenly.
+
+        A size of 0, such as the number of experts in a model that has none, must not be split.
+        """
         shards = self.ways(axes)
         if max(size, 1) % shards:
             mesh = ", ".join(f"{axis}={self.mesh.shape[axis]}" for axis in axes)
@@ -227,7 +252,7 @@ class Setup:
 
 
 def abstract_mesh(axes: Mapping[str, int]) -> AbstractMesh:
-    """Returns a mesh without devices, which is enough to plan a `Setup` but not to build it."""
+    """Returns a mesh without devices, which is enough for a `Setup` but not to build its step."""
     return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
 
 
@@ -240,8 +265,9 @@ def _shards(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
 def _default_types(model: Dimensions, job: str, weights: str | None) -> dict[str, str]:
     """Returns the defaults of the options `weights` and `matmuls`.
 
-    Training keeps float32 weights, whatever a checkpoint has. Serving takes the checkpoint's types,
-    unless the user asks for other weights.
+    Training keeps float32 weights, whatever a checkpoint has. Serving takes both types from the
+    checkpoint. But if the user asks for another type of weights than the checkpoint's, the matmuls
+    default to bfloat16.
     """
     if job == "train" or weights not in (None, model.serving_weights):
         return {"weights": "float32", "matmuls": "bfloat16"}

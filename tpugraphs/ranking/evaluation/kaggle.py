@@ -1,4 +1,9 @@
-"""Ranks a dataset's test files into a Kaggle submission, and scores one as the contest does."""
+"""Writes a Kaggle submission from a dataset's test files, and scores a submission.
+
+A submission is a CSV file. Each *row* has the ID of one record and the indices of its configs,
+fastest first. The ID starts with the record's *collection*, which is one of the dataset's five
+parts, such as "layout:xla:default" or "tile:xla".
+"""
 
 import math
 from collections import Counter
@@ -28,7 +33,7 @@ from tpugraphs.ranking.evaluation.submission import (
 from tpugraphs.ranking.models.model import CostModel, pretrained_name_of, weights_checksum
 from tpugraphs.ranking.models.predictor import Predictor, checked_scores, kind_of
 
-_NO_RECORD = -1  # A table gives this as the record's position for a row that has none.
+_NO_RECORD = -1  # The `position` of a row for which no record was given.
 # The contest's sample lists 1,000 configs in every layout row, though some files hold one more.
 _SAMPLE_ROW_CONFIGS = 1000
 _LONGER_FILE_CONFIGS = 1001
@@ -49,19 +54,22 @@ def submit(
     If the models are `CostModel`s, repeating a call that was interrupted resumes it.
 
     Args:
-        data: records, files or folders. Of a folder with several splits, `test/` is taken.
+        data: records, files or folders. If a folder has several splits, only `test/` is read.
         out: the CSV file to write.
-        models: one `Predictor`, or a mapping with one for each collection. A key may also be the
-            start of several collections, such as "tile" or "layout:nlp", and the longest match
-            counts. A collection without a model gets a pretrained one.
-        sample: a submission whose rows are to be followed. By default, there is one per record.
-        fill_missing: whether a row without a record may keep the sample's made-up order.
+        models: one `Predictor`, or a mapping with one for each of the dataset's collections, such
+            as "layout:xla:default". A key may also be a prefix of such names, such as "tile" or
+            "layout:nlp". If several keys match a collection, the longest is used. A collection
+            without a model gets a pretrained one.
+        sample: a submission file, such as the contest's sample. The output gets the same row IDs in
+            the same order. Without a sample, the output has one row for each record.
+        fill_missing: whether a row of the sample whose record is not in `data` may be copied from
+            the sample, with its placeholder order of configs. Otherwise such a row is an error.
         overwrite: whether `out` may be replaced.
         progress: whether to show a bar in terminals and notebooks.
 
     Returns:
-        A table with each row's `id` and `collection`, and whether it was `filled` with a made-up
-        order.
+        A table with each row's `id` and `collection`, and `filled`, which says whether the row was
+        copied from the sample.
 
     Examples:
         >>> import tpugraphs as tg
@@ -182,8 +190,9 @@ def score(
 ) -> pd.DataFrame:
     """Checks a Kaggle submission, and scores its rows as the contest does.
 
-    A layout row scores Kendall's tau, and a tile row 1 less the slowdown of its first five configs.
-    The contest's total is the mean over the collections of their mean score.
+    A layout row's score is Kendall's tau. A tile row's score is 1 minus the slowdown of the fastest
+    of its first five configs: 0.9, if that is 10% slower than the record's best config. For the
+    contest's total, average the scores within each collection, and then average those means.
 
     Args:
         submission: the CSV file.
@@ -257,7 +266,7 @@ def _scores_by_line(
 
 
 def _covered_rows(rows: list[Row], index: RecordIndex) -> list[Row]:
-    """Returns the rows of the collections of which there are records."""
+    """Returns the rows whose collection has at least one record in the index."""
     collections = {split_id(record_id)[0] for record_id in index.ids}
     if None in collections:  # A record whose path tells no collection may be that of any row.
         return rows

@@ -1,13 +1,19 @@
-"""Finds pairs of configurable tensors that hold one value, so that unlike layouts force a copy.
+"""Finds pairs of tensors between which the compiler must copy if their layouts differ.
 
-Elementwise operations and transposes pass a layout on. The two ends of a pair can thus be many
-operations apart: further than message passing reaches, and outside the pruned graph.
+A config chooses layouts for up to three *configurable tensors* at each configurable node: its
+`OUTPUT`, its `INPUT` (operand 0) and its `KERNEL` (operand 1, as in a convolution's kernel).
+Elementwise operations and transposes pass a layout on from operand to result. Two configurable
+tensors that only such operations separate form a *pair*, of which they are the *ends*. The ends can
+be many operations apart: further than message passing reaches, and by a path outside the pruned
+graph.
 
-There are two sorts of pair. A *flow* joins an operand to a configurable output that it is computed
-from, through up to 16 operations. An operand gets about eight of these at most. A *chain* joins any
-two tensors that are neighbours among such operations, whichever way the data goes.
+There are two sorts of pair. A *flow* joins a configurable node's operand to an earlier configurable
+output that it is computed from, through up to 16 operations. The search for an operand's flows
+stops once it has found eight or more. A *chain* joins any two tensors that are nearest to each
+other along layout-passing operations, whichever way the data goes. `find_chains` defines "nearest".
 
-A tensor is numbered `3 * column + position`, where its position is `OUTPUT`, `INPUT` or `KERNEL`.
+A tensor is numbered `3 * column + position`. The column is the index of its node among the
+configurable nodes, and the position is `OUTPUT`, `INPUT` or `KERNEL`.
 """
 
 from typing import NamedTuple
@@ -26,16 +32,18 @@ SIDE = 0  # This is 1 for a first end, and 2 for a second end.
 POSITION = 1  # Which of its node's three tensors the end is.
 RANK = 2  # The rank of that tensor.
 OUTPUT_RANK = 3  # The rank of its node's output.
-SHARE = 4  # The share of the program's bytes that the pair's smaller end has.
-AXES = slice(5, 11)  # For each axis of the end, that axis of the second end.
+SHARE = 4  # The bytes of the smaller end, as a share of those of all configurable tensors.
+AXES = slice(5, 11)  # For each axis of this end, the matching axis of the second end.
 LEARNED = slice(11, None)  # The columns that a network's weights read.
 PATH = slice(11, 25)  # Those of the learned columns that say what lies between the ends.
-# After the path, each of the two ends has its share, its number of pairs and a one-hot position.
+# After the path, each of the two ends has its share of the bytes, the number of pairs that it is
+# in, and a one-hot position.
 PAIR_COLUMNS = PATH.stop + 2 * (2 + TENSORS_PER_NODE)
 
-_LENGTH_COLUMNS = 11  # Of `PATH`. Paths of 10 operations or more all look alike.
-_LONGEST_FLOW_OPS = 16  # Between a producer and a consumer.
-_MOST_PRODUCERS = 8  # Of one operand. A residual stream has hundreds.
+# So many columns of `PATH` code the length. All lengths from 10 up look alike.
+_LENGTH_COLUMNS = 11
+_LONGEST_FLOW_OPS = 16  # The most operations between the two ends of a flow.
+_MOST_PRODUCERS = 8  # An operand's search ends at so many flows. A residual stream has hundreds.
 _SAME_AXES = np.arange(schema.AXIS_SLOTS, dtype=np.int8)
 
 # These opcodes keep the axes, though they change the sizes.
@@ -47,11 +55,11 @@ _BARRIER_OPCODES = opcode_ids("convolution dot reshape copy broadcast")
 
 
 class Pairs(NamedTuple):
-    """Pairs of configurable tensors that hold one value.
+    """Pairs of configurable tensors that are joined by layout-passing operations.
 
     Attributes:
         ends: `[pairs, 2]`, the numbers of the two tensors.
-        axes: `[pairs, 6]`: for each axis of the first tensor, that axis of the second.
+        axes: `[pairs, 6]`: for each axis of the first tensor, the matching axis of the second.
         lengths: `[pairs]`, how many operations lie between the two.
         flows: `[pairs]`, whether the second is computed from the first.
     """
@@ -72,7 +80,7 @@ class _Links(NamedTuple):
     Attributes:
         sources: `[links]` nodes.
         targets: `[links]` nodes.
-        axes: `[links, 6]`: for each axis of the target, that axis of the source.
+        axes: `[links, 6]`: for each axis of the target, the matching axis of the source.
     """
 
     sources: AnyArray
@@ -86,7 +94,7 @@ class _Regions(NamedTuple):
     Attributes:
         owners: `[nodes]` tensors, or -1 where none can be reached.
         distances: `[nodes]`, the number of links to the owner.
-        axes: `[nodes, 6]`: for each axis of the node, that axis of its owner.
+        axes: `[nodes, 6]`: for each axis of the node, the matching axis of its owner.
     """
 
     owners: AnyArray
@@ -104,7 +112,8 @@ def find_pairs(graph: Graph, tensors: Tensors) -> Pairs:
 def pair_features(pairs: Pairs, tensors: Tensors) -> AnyArray:
     """Returns `[2 * pairs, PAIR_COLUMNS]`, with a row for each end of each pair in turn.
 
-    The `PATH` columns say whether the pair is no flow, is transposed or is resized, and then
+    The `PATH` columns say whether the pair is a chain, whether its ends have their axes in
+    different orders, and whether they differ in their number of elements. The rest of them say
     whether its length is at least 0, 1, 2 and so on. With this thermometer code, a length that
     training never saw is treated like the one below it.
     """
@@ -208,7 +217,11 @@ def find_chains(graph: Graph, tensors: Tensors) -> Pairs:
 def _grow_regions(
     links: _Links, seeds: AnyArray, seed_nodes: AnyArray, node_count: int
 ) -> _Regions:
-    """Searches breadth first from all the seed tensors at once. Ties go to the lowest tensor."""
+    """Gives each node its nearest seed tensor, by a breadth-first search from all seeds at once.
+
+    Of several seeds at one node, the first in `seeds` owns it. Any other node that is equally near
+    to several seeds goes to the one with the lowest number.
+    """
     owners = np.full(node_count, -1)
     distances = np.zeros(node_count, int)
     axes = np.tile(_SAME_AXES, (node_count, 1))
@@ -229,7 +242,10 @@ def _grow_regions(
 
 
 def _pairs_across_borders(links: _Links, regions: _Regions) -> Pairs:
-    """Returns a pair for each link from a region to one with a higher owner."""
+    """Returns a pair of owners for each link that crosses from one region to another.
+
+    Links run both ways, so only the direction towards the owner with the higher number is used.
+    """
     source_owners = regions.owners[links.sources]
     borders = np.flatnonzero((source_owners >= 0) & (source_owners < regions.owners[links.targets]))
     near = links.sources[borders]
@@ -244,7 +260,7 @@ def _pairs_across_borders(links: _Links, regions: _Regions) -> Pairs:
 
 
 def _pairs_at_one_node(seeds: AnyArray, seed_nodes: AnyArray, regions: _Regions) -> Pairs:
-    """Pairs each tensor whose node has another owner with that owner."""
+    """Pairs each tensor with the owner of its node, unless it is that owner itself."""
     has_other_owner = regions.owners[seed_nodes] != seeds
     nodes = seed_nodes[has_other_owner]
     return Pairs(

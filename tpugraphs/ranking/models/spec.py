@@ -1,4 +1,4 @@
-"""Describes all of a ranking model but its weights, as `model.json` holds it."""
+"""Describes a ranking model as `model.json` does: everything about it except its weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,7 +42,11 @@ class ModelSpec(Settings):
 
 
 def merged(members: Sequence[ModelSpec]) -> ModelSpec | None:
-    """Returns the spec of an ensemble of these models, or None if they cannot share batches."""
+    """Returns the spec of one model that has all of these models as members of its ensemble.
+
+    The members of one model run on the same batches. So the result is None if their settings
+    differ, as `_settings_to_share` defines, or if there are more than `MOST_MEMBERS`.
+    """
     member_count = sum(member.model.members for member in members)
     distinct_settings = {_settings_to_share(member) for member in members}
     if member_count > MOST_MEMBERS or len(distinct_settings) > 1:
@@ -53,31 +57,37 @@ def merged(members: Sequence[ModelSpec]) -> ModelSpec | None:
         provenance[key] = sorted(items)
     provenance["segments"] = {"when": _cuts_when(members[0])}
     model = members[0].model.model_copy(update={"members": member_count})
-    # Of members that cut only what would not fit in their memory, the most careful one decides.
+    # Members that cut graphs into segments only to fit in memory may do so at different sizes. The
+    # ensemble takes the segmentation of the member that cuts the smallest graphs.
     first_to_cut = min(members, key=_cuts_above)
     return first_to_cut.model_copy(update={"model": model, "provenance": provenance})
 
 
 def _settings_to_share(spec: ModelSpec) -> tuple[object, ...]:
-    """Returns the settings on which all members of one network's ensemble must agree."""
+    """Returns the settings that models must have in common to be merged."""
     one_member = spec.model.model_copy(update={"members": 1})
     if spec.segmentation is not None and _cuts_when(spec) == "auto":
-        # The segments' sizes then follow from the memory in training, and may differ.
+        # With "auto", the sizes of segments depend on how much memory each model had in training.
+        # They may differ, and only the method of cutting must agree.
         return spec.kind, spec.inputs, one_member, spec.segmentation.partition
     return spec.kind, spec.inputs, one_member, spec.segmentation
 
 
 def _cuts_when(spec: ModelSpec) -> str:
-    """Returns `segments.when` of the recipe that the model was trained with."""
+    """Returns when training cut graphs into segments: "auto", "always" or "never".
+
+    This is `segments.when` of the recipe that the model was trained with.
+    """
     return spec.provenance.get("segments", {}).get("when", "auto")
 
 
 def _cuts_above(spec: ModelSpec) -> int:
+    """Returns the number of nodes above which a graph is cut, or 0 if none is ever cut."""
     return 0 if spec.segmentation is None else spec.segmentation.above
 
 
 class _Provenance(BaseModel):
-    """The parts of a provenance that are read again, and so must have the right types."""
+    """The keys of a provenance that code reads back, and whose values must have the right types."""
 
     trained_on: list[str] = []
     measured_by: list[str] = []
@@ -86,7 +96,7 @@ class _Provenance(BaseModel):
 
 
 def _checked_provenance(provenance: dict[str, Any]) -> dict[str, Any]:
-    _Provenance(**provenance)  # This raises an error if a part has the wrong type.
+    _Provenance(**provenance)  # This raises an error if a value has the wrong type.
     return provenance
 
 
@@ -130,7 +140,11 @@ def _with_code(
 def _supplied_parts(
     role: Literal["network", "feature"], needed: Sequence[Part], supplied: Sequence[object]
 ) -> list[Part]:
-    """Checks that the caller supplied as many parts as are needed, and warns of other names."""
+    """Returns the caller's networks or features as `Part`s, which are pieces of code with names.
+
+    It raises an error if their number is not the number that the model needs. It warns if one has a
+    different name from the one that the model was trained with.
+    """
     if len(supplied) != len(needed):
         if not needed:
             raise InputError(f"has no {role} of a user's own, but one was given. Leave it out.")

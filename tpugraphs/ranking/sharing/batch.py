@@ -1,11 +1,12 @@
 """Builds the flat arrays on which a network runs, and pads them.
 
-Each shape costs a compilation, so batches are padded to a few. The number of states is 2^k or
-3 * 2^k. Batches of up to 8,192 states have only four sizes, since they take far longer to compile
-than to run.
+JAX compiles the network again for each new shape, so batches are padded to one of a few sizes. The
+number of states is 2^k or 3 * 2^k. Batches of up to 8,192 states have only four sizes, since they
+take far longer to compile than to run.
 
-Padding never reaches a real state. A padding state has no share and belongs to a node beyond the
-last, and a padding message has no weight and goes to a state beyond the last. Sums drop both.
+Padding never reaches a real state. A padding state has 0 in `States.shares`, and the index of its
+node is out of range. A padding message has a weight of 0, and the index of its receiver is out of
+range. Sums by node or by receiver drop such indices.
 """
 
 import math
@@ -27,7 +28,8 @@ from tpugraphs.ranking.sharing.states import StateIndex
 _FEWEST_STATES = 1024  # Every layer is padded to at least this many.
 _COARSE_STATES = (1024, 2048, 4096, 8192)  # The sizes of a small batch's last layer.
 _COARSE_MESSAGES_PER_STATE = 4
-_GATHERED_MESSAGES_PER_STATE = 4  # Few states receive more. See `pad_to_score`.
+# `pad_to_score` gathers this many messages for each state. Few states receive more than that.
+_GATHERED_MESSAGES_PER_STATE = 4
 
 
 class States(NamedTuple):
@@ -36,8 +38,8 @@ class States(NamedTuple):
     Attributes:
         nodes: `[states]`, each state's node.
         shares: `[states]`, the share of its graph's configs that are in each. 0 marks padding.
-        grid: None, unless the states are `[nodes, configs]` flattened. Then it has that shape, and
-            is False for padding.
+        grid: None, unless the batch is dense, so that the states are a flattened `[nodes, configs]`
+            grid. Then it is a mask of that shape, which is False for padding.
     """
 
     nodes: AnyArray
@@ -60,7 +62,8 @@ class Batch(NamedTuple):
         nodes: the features of the nodes, such as `opcodes` and `values`, with a row for each node.
         options: the features of the options, such as `layouts` and `values`, with a row for each
             state of layer 0.
-        layers: the states of each layer. There is one more layer than the network's `reach`.
+        layers: the states of each layer. There is one more layer than the network's `reach`, which
+            is its number of rounds of message passing.
         messages: the rounds of message passing. `messages[i]` leads from `layers[i]` to
             `layers[i + 1]`. In a dense batch all layers are alike, so any `i` will do.
 
@@ -115,7 +118,8 @@ def _option_rows(index: StateIndex, nodes: AnyArray, examples: AnyArray) -> AnyA
 def _messages_into(layer: int, index: StateIndex, nodes: AnyArray, examples: AnyArray) -> Messages:
     """Returns the messages to a layer's states, given each state's node and one of its configs.
 
-    All configs of a state agree on the states that its neighbours were in, so one example tells.
+    In all the configs of a state, the node's neighbours were in the same states one layer earlier.
+    So any one of those configs, the state's *example*, is enough to find the senders.
     """
     first_states = starts_of(index.counts[layer - 1])
     number_offsets = index.scopes[layer - 1] * len(index.configs)  # Into the flat `index.numbers`.
@@ -128,6 +132,7 @@ def _messages_into(layer: int, index: StateIndex, nodes: AnyArray, examples: Any
     senders = earlier_state(links.neighbours[used_links], examples[receivers])
     return Messages(
         parents=earlier_state(nodes, examples).astype(np.int32),
+        # A sender's number also holds the direction of its link, in the lowest bit.
         senders=(2 * senders + links.directions[used_links]).astype(np.int32),
         receivers=receivers.astype(np.int32),
         weights=links.weights[used_links],
@@ -137,8 +142,8 @@ def _messages_into(layer: int, index: StateIndex, nodes: AnyArray, examples: Any
 def blank_batch(widths: Widths, reach: int | None) -> Batch:
     """Returns a small batch of zeros, for finding a network's shapes.
 
-    Its layers differ in size unless it is dense, which shows up a network that returns the rows of
-    the wrong layer.
+    Unless it is dense, its layers differ in size. So a network that returns the rows of the wrong
+    layer can be caught by the shape of its result.
     """
     node_count = 8
     state_count = 16
@@ -259,7 +264,11 @@ def sizes_of(batch: Batch) -> Sizes:
 
 
 def bucket_sizes(needed: Sizes) -> Sizes:
-    """Rounds sizes up. The smaller ones follow the largest, so that few combinations occur."""
+    """Rounds sizes up, to one of few combinations.
+
+    To keep them few, the smaller sizes of a batch are given a minimum that depends on the size of
+    its last layer.
+    """
     coarse = _coarse_sizes(needed)
     return _fine_sizes(needed) if coarse is None else coarse
 
@@ -305,8 +314,9 @@ def pad_batch(batch: Batch, sizes: Sizes) -> Batch:
 def pad_to_score(batch: Batch, sizes: Sizes) -> Batch:
     """Pads as `pad_batch` does, but moves each state's first messages into `Messages.firsts`.
 
-    Few messages then stay in the lists. On a CPU, gathering messages is three times as fast as
-    scattering them. Its gradient is not, so this is only for scoring.
+    Each state gathers those by index, and only the few that remain in `senders`, `receivers` and
+    `weights` have to be scattered. On a CPU, gathering is three times as fast as scattering. The
+    gradient of a gather has no such advantage, so this is only for scoring.
     """
     messages = [
         _pad_for_gathering(sent, sizes.states[layer], sizes.states[layer + 1])
@@ -331,7 +341,8 @@ def _pad_for_gathering(sent: Messages, earlier_states: int, later_states: int) -
     listed = Messages(
         sent.parents, senders[remaining], sent.receivers[remaining], weights[remaining]
     )
-    # The list grows by factors of four, since hubs are rare and each size costs a compilation.
+    # Only states with many neighbours have messages left, and they are rare. The padded size grows
+    # by factors of four, since each size costs a compilation.
     size = later_states // 8 + 1
     while size < len(remaining):
         size *= 4

@@ -21,7 +21,7 @@ from tpugraphs.gnn import hosts
 from tpugraphs.ranking.features.search import Signs, distinct_sample, read_signs
 
 _FAILURE_SLOWDOWN = 2  # A failed run counts as this many times slower than the slowest run.
-_BYTES_PER_CONFIG = 40  # This roughly covers a config's runtime, target and row number.
+_BYTES_PER_CONFIG = 40  # This roughly covers a config's times and its row number.
 _BYTES_PER_RECORD = 10_000  # This roughly covers the Python objects around a record's arrays.
 
 
@@ -50,7 +50,8 @@ class MeasuredConfigs:
 
     Attributes:
         record: the labelled record.
-        targets: `[distinct, measured configs]`, the fastest time of each.
+        targets: `[configs]`, the times to learn from: the fastest of each distinct, measured
+            config.
         size_bytes: roughly the memory that the record takes, with what is derived from its graph.
     """
 
@@ -70,7 +71,8 @@ class MeasuredConfigs:
     def signs(self, feature_version: int) -> Signs:
         """Returns the record's search signs.
 
-        They are read from all candidates, measured or not, as they are when a record is ranked.
+        They are read from all of the record's configs, measured or not, as they are when a record
+        is ranked.
         """
         if feature_version not in self._signs_by_version:
             sample = distinct_sample(self.record.configs)
@@ -78,9 +80,13 @@ class MeasuredConfigs:
         return self._signs_by_version[feature_version]
 
     def pool(self, count: int, seed: tuple[int, ...]) -> tuple[ConfigList, float]:
-        """Returns a sample of configs, and a number from 0 to 1 for choices made once per pool.
+        """Returns a *pool*, and a random number from 0 to 1 that stays the same for that pool.
 
-        The last pool is kept, so that the steps which are built in advance share one copy of it.
+        A pool is a sample of configs that several training steps rank. The number decides whether
+        those steps hide the search signs from the network.
+
+        The last pool is kept, so that the batches which are prepared ahead of their steps share one
+        copy of it.
         """
         pool = self._last_pool  # This is read only once, since other threads may replace it.
         if pool is None or (pool.size, pool.seed) != (count, seed):
@@ -120,7 +126,7 @@ class RecordCache:
     """A thread-safe cache that reads records as they are needed, and drops the least recently used.
 
     The largest record does not count towards the limit. It has to fit in memory anyway, and would
-    otherwise be read and cut again after every other graph.
+    otherwise be read and cut into segments again each time that another graph had been used.
     """
 
     def __init__(self, readers: Sequence[PendingRecord], limit_bytes: float) -> None:
@@ -156,14 +162,14 @@ class RecordCache:
 
 
 class RecordSummary(NamedTuple):
-    """What stays in memory of a record that has an order to learn.
+    """What stays in memory of a record that training can use.
 
     Attributes:
         id: the record's id.
         name: what a message calls the record.
         program: the program that it belongs to, by which cross-validation groups records.
         kind: "layout" or "tile".
-        extras: the names of its graph's extras.
+        extras: the names of the optional arrays in its `Graph.extras`.
         measured_by: the device and software behind its runtimes.
         measured: the number of distinct configs that have a runtime.
         checksum: the checksum of the whole record.
@@ -191,10 +197,11 @@ def check_records(
     required: bool = True,
     progress: bool = True,
 ) -> list[RecordSummary]:
-    """Returns a summary of each record that has an order to learn, and warns of the others.
+    """Returns a summary of each record that training can use, and warns of the others.
 
-    Those records must be all layout or all tile. Each process reads its share, and tells the others
-    what it found.
+    A record can be used if it has two configs with different runtimes. Those records must be all
+    layout or all tile. If training runs in several processes, each reads some of the records, and
+    tells the others what it found.
 
     Args:
         records: the records to check.

@@ -1,4 +1,9 @@
-"""Counts a kernel's work: the costs of its ops, the bytes that it moves, and its launch."""
+"""Counts a kernel's work: the costs of its ops, the bytes that it moves, and its launch.
+
+The result is a `Work`. Its `terms` hold the seconds that each sort of work, such as reading memory,
+would take at the device's peak rates. A *share* here is a fraction of one array, from 0 to 1,
+unless a kernel is known to move more bytes than its arrays hold.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -48,7 +53,8 @@ def _signature(kernel: Kernel) -> Hashable:
     numbers = {op: number for number, op in enumerate((*kernel.reads, *kernel.body))}
     proto = kernel.op.proto
     fusion_config = None
-    if kernel.op.opcode == "fusion":  # Everything from the compiler's own estimate on is left out.
+    # The config is cut off at the compiler's estimate of the cost.
+    if kernel.op.opcode == "fusion":
         fusion_config, _, _ = proto.backend_config.partition(b'"cost_estimate"')
     return (
         *(op.shapes for op in kernel.reads),
@@ -97,7 +103,10 @@ def count_work(kernel: Kernel, cluster: Slice) -> Work:
 
 
 def _is_on_one_core(kernel: Kernel) -> bool:
-    """Says whether a TPU's compiler has given the kernel to just one core of a megacore chip."""
+    """Says whether a TPU's compiler has given the kernel to just one core of a megacore chip.
+
+    Such a chip has two cores that act as one device, and that usually divide each kernel.
+    """
     return "in_megacore_fusion" in kernel.op.name
 
 
@@ -115,7 +124,8 @@ def _needed_shares(kernel: Kernel) -> dict[Op, float]:
         result_share = needed[op]
         for index, operand in enumerate(op.operands):
             if index == 0 and op in in_place:
-                # An update in place leaves its buffer unread, but for the rows that it scatters to.
+                # An update in place does not read the buffer that it updates. The exception is a
+                # scatter, which reads the rows that it writes.
                 share = opcodes.written_share(op) if op.opcode == "scatter" else 0
             else:
                 share = _operand_share(op, index, result_share, kernel)
@@ -134,7 +144,7 @@ def _operand_share(op: Op, index: int, result_share: float, kernel: Kernel) -> f
     if index == 1 and op.opcode == "ragged-all-to-all":
         return 0  # This operand is the buffer that the op updates in place.
     if op.opcode == "all-gather" and not kernel.op.opcode.startswith("all-gather"):
-        return 0  # The operand of a gather inside a fusion is not counted as read from memory.
+        return 0  # Inside a fusion, an all-gather's operand is not counted as read from memory.
     return result_share
 
 
@@ -148,7 +158,9 @@ def _reads_and_writes(work: Work) -> tuple[_Accesses, _Accesses]:
         read_bytes, written_bytes = work.pallas_bytes
         return _with_total_bytes(reads, read_bytes), _with_total_bytes(writes, written_bytes)
 
-    if work.stated_bytes:  # A kernel may touch only a part of its operands, as of a cache.
+    # The kernel says how many bytes it moves. That may be only a part of its operands, as when it
+    # reads some of a key-value cache.
+    if work.stated_bytes:
         counted_bytes = sum(op.bytes * share for op, share in reads + writes)
         scale = work.stated_bytes / max(1, counted_bytes)
         if kernel.op.opcode == "fusion":
@@ -182,7 +194,11 @@ def _add_accesses(term: str, accesses: _Accesses, work: Work) -> None:
 
 
 def _add_array(term: str, shape: Shape, share: float, work: Work) -> None:
-    """Adds the time to move a share of one array. It goes to `term` if that is in main memory."""
+    """Adds the time to move a share of one array.
+
+    For an array in the device's main memory, the time is added to `term`, which is "read" or
+    "write". For one in the host's memory or in on-chip memory, it goes to "host" or "on_chip".
+    """
     device = work.device
     padded_bytes = stored_bytes(shape, device) * share
     work.bytes += shape.bytes * share
@@ -201,7 +217,7 @@ def _add_array(term: str, shape: Shape, share: float, work: Work) -> None:
 
 
 def _add_launch(work: Work) -> None:
-    """Adds the start of the kernel, which is shorter for scalars and for asynchronous transfers."""
+    """Adds the time to launch the kernel, which is less for scalars and asynchronous transfers."""
     kernel = work.kernel
     is_scalar = all(shape.elements <= 1 for op in kernel.outputs for shape in op.shapes)
     is_light = kernel.is_async or (is_scalar and work.bytes < work.assumed.light_kernel_bytes)

@@ -1,4 +1,12 @@
-"""Trains time models on profiled workloads, and judges them on programs that are left out."""
+"""Trains time models on measured programs, and judges them on programs that are left out.
+
+Each program is a `Workload`, which holds its kernels and what was measured. There are two sorts. A
+profiled program has a time for each kernel, and a *whole step* has only its total time. Profiles
+fit a device's roofline, and train the neural network that corrects it. Whole steps then adjust the
+result.
+
+A list called `steps` holds whole steps, but a number called `steps` counts the optimiser's updates.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -32,14 +40,17 @@ _DEFAULT_FOLDS = 5
 
 
 class Training(NamedTuple):
-    """How the networks are trained. The fields are the arguments of `TimeModel.train`."""
+    """How the neural networks are trained. The fields are arguments of `TimeModel.train`."""
 
     steps: int | None = None
     seed: int = 0
     progress: bool = False
 
     def run(self, fits: Mapping[str, Fit], folder: Path | None = None) -> Models:
-        """Trains a network for each fit that has kernels enough, and returns whole models."""
+        """Returns a finished model for each `Fit`, which is a model with only its roofline fitted.
+
+        A neural network is trained for each one that has enough measured kernels.
+        """
         return Trainer(TimeTask(fits, self.steps, self.seed), folder).run(self.progress)
 
 
@@ -66,6 +77,7 @@ def from_kernels(
     workloads: Mapping[str, list[Workload]], training: Training, folder: Path | None = None
 ) -> KernelFit:
     """Fits models from scratch to each device's workloads. Several kinds of GPU share one model."""
+    # `cards` lists the kinds of GPU that share a model. A single kind is fitted like any device.
     cards = [name for name in workloads if name.startswith("gpu")]
     if len(cards) == 1:
         cards = []
@@ -76,6 +88,8 @@ def from_kernels(
         fits["gpu"] = fitting.of_all_gpus(of_all_cards)
     models |= training.run(fits, folder)
 
+    # This says how firmly the kernels determine each roofline, and so how far a later fit to whole
+    # steps may move it.
     information = {
         name: information_of(fit.model.roofline, fit.measured.labels) for name, fit in fits.items()
     }
@@ -89,7 +103,11 @@ def from_kernels(
 
 
 def _taught_by_steps(prior: KernelFit, steps: list[Workload]) -> tuple[Models, list[Workload]]:
-    """Fits each platform that has groups enough, and returns the models and the unused steps."""
+    """Refits the models to whole steps, and returns them with the steps that were not used.
+
+    Steps with the same name form a group. A platform's steps are used only if they make enough
+    groups, and if the platform has parameters that are fitted to steps.
+    """
     models = dict(prior.models)
     unused = []
     for platform in PLATFORMS:
@@ -106,10 +124,11 @@ def _taught_by_steps(prior: KernelFit, steps: list[Workload]) -> tuple[Models, l
 def fitted_in(
     folder: RunFolder, workloads: Sequence[Workload], training: Training, init: Models | None
 ) -> Models:
-    """Does as `fitted`, but with checkpoints and a log in the folder, and saves the result."""
+    """Runs `fitted` with checkpoints and a log in the folder, and saves the result there."""
     init_key = key_of(*(model.checksum for model in init.values())) if init else init
     settings = {"the steps": training.steps, "the seed": training.seed, "the init model": init_key}
-    # The folder may be shared with others, so a checksum stands in for each program's name.
+    # The user may pass the folder on to other people, so it must not reveal the programs' names. A
+    # checksum stands in for each name.
     programs = [(workload.checksum, workload.checksum) for workload in workloads]
     return folder.complete(
         RunRequest(settings=settings, training=programs),
@@ -136,7 +155,17 @@ def crossval(
     only: Collection[str],
     out: StrPath | None,
 ) -> list[Compared]:
-    """Judges each program by models that never saw it. The arguments are the command's flags."""
+    """Judges each program by models that never saw it.
+
+    Args:
+        workloads: the measured programs.
+        steps: how many steps to train each neural network for, or None for the default.
+        seeds: how often each fold is trained, each time with another seed.
+        folds: how many folds to make. By default there is one for each program, or five if there
+            are over ten programs.
+        only: if it is not empty, only the folds that leave out these programs are run.
+        out: a folder that keeps the finished runs, so that an interrupted call can resume.
+    """
 
     def judge(names: list[str], seed: int) -> list[Compared]:
         excluded = [workload for workload in workloads if workload.name in names]

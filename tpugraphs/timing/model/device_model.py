@@ -1,7 +1,14 @@
 """The time model of one device: a roofline, and the corrections that measurements have taught.
 
-A kernel's time is that of the roofline, times a network's correction, times a correction from the
-measured kernels that are most like it. Each correction fades where it has no measurements.
+A kernel's time is that of the roofline, times a neural network's correction, times a correction
+from its *neighbours*, the measured kernels that are most like it. "Network" in this file always
+means that neural network.
+
+Each kernel is a *point* in a space of features, in which similar kernels lie close together. Each
+correction fades as the point gets further from the measured ones. Two numbers from 0 to 1 say how
+much of each is applied: *trust* for the network, and *sureness* for the neighbours.
+
+The 80% interval of a time `t` runs from `t * exp(-h)` to `t * exp(h)`, and `h` is its *half-width*.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +35,10 @@ _MATRIX_UNIT = list(UNITS).index("matrix")
 
 
 class DistinctKernels(Protocol):
-    """The distinct kernels of one program, or of many. Each array has a row for each `Work`."""
+    """The distinct kernels of one program, or of many. Each array has a row for each `Work`.
+
+    `Workload` describes the properties.
+    """
 
     @property
     def works(self) -> list[Work]: ...
@@ -50,7 +60,8 @@ class CallFactors(NamedTuple):
         small: the factor on the profiled time of a very small kernel.
         large: the factor on that of a large kernel.
         dispatch: the factor on the roofline's time for starting a program.
-        waking: the share of its first `waking_seconds` that a call pays a second time.
+        waking: the seconds that waking the host costs for each second of kernels. The cost stops
+            growing once the kernels take the `waking_seconds` of the assumptions.
     """
 
     small: float = 1
@@ -69,7 +80,7 @@ class CallFactors(NamedTuple):
 
 
 class TrainedNetwork(NamedTuple):
-    """A network that corrects the roofline, and where the kernels lie that it learned from."""
+    """A network that corrects the roofline, with the points that its training covered."""
 
     architecture: Architecture
     weights: dict[str, np.ndarray]
@@ -77,14 +88,18 @@ class TrainedNetwork(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What whole steps have taught, beyond the roofline and the assumptions that they moved.
+    """What the model has learned from the measured times of whole steps.
+
+    A fit to steps also changes the roofline and the assumptions, which `DeviceModel` holds itself.
 
     Attributes:
-        half_widths: the interval's half-width for the time in plain matmuls, and for the rest. Both
-            come from groups of steps that were left out. It is None if there were too few.
-        scale: the factor that a user's own steps call for.
+        half_widths: two half-widths. The first is for the time in matmuls, other than attention,
+            that the matrix unit limits. The second is for all other time. Both come from the errors
+            on groups of steps that were left out. The field is None if there were too few groups.
+        scale: the factor on kernels' times that makes them match the steps that a user measured.
         corrections: how many steps the user has given.
-        sustained: how much longer a GPU's kernels take within a step than when timed alone.
+        sustained: the factor by which a GPU's kernels take longer within a step than when timed
+            alone.
     """
 
     half_widths: tuple[float, float] | None = None
@@ -99,7 +114,8 @@ class Prediction(NamedTuple):
     Attributes:
         profiled: the seconds that a profiler would show.
         seconds: the seconds in a call that is not profiled.
-        is_recalled: whether a kernel like it was measured, so that its cost is not unknown.
+        is_recalled: whether a very similar kernel was measured. If so, the kernel is not reported
+            as `unknown`, even if its work could not be counted.
         timeline: when each kernel runs.
         overhead: the seconds of the call outside its kernels.
         matmul_share: the share of the kernels' time in matmuls that the matrix unit limits.
@@ -132,13 +148,13 @@ class DeviceModel:
         platform: "tpu", "gpu" or "cpu".
         roofline: the analytic model, with its fitted coefficients.
         assumptions: the table that it was fitted with.
-        network: corrects the roofline, if there were kernels enough to train one.
+        network: corrects the roofline, if there were enough kernels to train one.
         neighbours: measured kernels, which correct others that are like them.
         call: turns the times of kernels into that of a call.
         programs: how many programs it has learned from.
-        half_width: the half-width of the 80% interval on programs that were left out, as a
-            logarithm. It is None if there were too few.
-        steps: what whole steps have taught, if any have.
+        half_width: the half-width of the 80% interval on programs that were left out. It is None if
+            there were too few programs to leave any out.
+        steps: what it has learned from whole steps, or None if it has seen none.
     """
 
     platform: str
@@ -212,7 +228,10 @@ class DeviceModel:
         return np.exp(trust * log_factors), trust
 
     def _seconds_in_a_call(self, workload: Workload, profiled: np.ndarray) -> np.ndarray:
-        """A time that the user has stated for a kernel stands as it is."""
+        """Turns the kernels' profiled times into their times in a call without a profiler.
+
+        A time that the user has stated for a kernel is returned unchanged.
+        """
         steps = self.steps or Steps()
         scale = steps.scale * steps.sustained ** _step_likeness(workload)
         predicted = self.call.unprofiled(profiled, self.assumptions) * scale
@@ -222,11 +241,13 @@ class DeviceModel:
     def _overhead(self, workload: Workload, in_kernels: float) -> float:
         """Returns the seconds for starting the program, and for waiting on the slowest host."""
         cluster = workload.cluster
+        # Waiting costs a share of the time whenever the number of slices or hosts doubles.
         doublings = log2(cluster.size / cluster.linked_devices)
         starting = self.call.overhead(in_kernels, self.roofline.dispatch, self.assumptions)
         return starting + in_kernels * self.assumptions.loss_per_doubling * doublings
 
     def _is_plain_matmul(self, workload: Workload) -> np.ndarray:
+        """Says which kernels are matmuls, other than attention, that the matrix unit limits."""
         busiest_unit = self.roofline.by_unit(workload.terms).argmax(axis=1)
         is_matmul = np.array([isinstance(work.product, Matmul) for work in workload.works], bool)
         return (busiest_unit == _MATRIX_UNIT) & is_matmul
@@ -249,6 +270,8 @@ class DeviceModel:
             of_steps = np.dot(self.steps.half_widths, [matmul_share, 1 - matmul_share])
             half_widths += _step_likeness(workload) * (of_steps - half_widths)
 
+        # The interval is wider for a sort of kernel that the shipped model has learned nothing
+        # about, unless the user has stated its time or similar kernels have been measured since.
         is_unchecked = np.array([work.is_unchecked for work in workload.works], bool)
         is_unchecked &= np.isnan(_stated_seconds(workload))
         widening = np.maximum(0, assumed.unchecked_half_width - half_widths)
@@ -256,9 +279,10 @@ class DeviceModel:
 
 
 def is_told_by_sizes(works: list[Work], architecture: Architecture) -> np.ndarray:
-    """Says which kernels are of a category whose sizes were measured over their whole range.
+    """Says which kernels are of a category that training covered at all sizes.
 
-    The network is trusted on those wherever they lie.
+    The network is fully trusted on those, however far they are from a measured point. Only a
+    network for GPUs has such categories, and fusions never count as one.
     """
     categories = set(architecture.kinds) - {"fusion"}
     if not categories:
@@ -280,10 +304,14 @@ def graphs_among(
 
 
 def _step_likeness(workload: Workload) -> float:
-    """Returns 1 for a program that runs as many kernels as a step, and less in proportion."""
+    """Returns how much a program is like a whole step, from 0 to 1.
+
+    This grows in proportion to the number of kernels that a call runs, and reaches 1 at the
+    assumption `kernels_of_a_step`.
+    """
     return min(1, workload.runs @ workload.counts / workload.assumptions.kernels_of_a_step)
 
 
 def _stated_seconds(workload: Workload) -> np.ndarray:
-    """Returns NaN where the user has stated no time."""
+    """Returns the time that the user has stated for each kernel, or NaN where there is none."""
     return np.array([work.kernel.stated for work in workload.works], float)

@@ -1,4 +1,4 @@
-"""Draws an estimate, and predicted against measured times."""
+"""Draws two figures: an overview of one estimate, and a plot of a time model's errors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -21,15 +21,17 @@ from tpugraphs.xla.kernels import Kernel
 # These are from the palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOUR_OF_BOUND = dict(zip(BOUNDS, ("#0072b2", "#009e73", "#e69f00", "#cc79a7"), strict=True))
 _MOST_BARS = 12  # Further kernels share one bar.
-_MOST_MEMORY_POINTS = 20_000  # A loop that would need more is drawn as one level.
-_CROWD_OF_POINTS = 1000  # So many points are drawn smaller, or they would hide each other.
-_FARTHEST_LIMIT_IN_PEAKS = 4  # A line for a larger memory would flatten the curve below it.
+_MOST_MEMORY_POINTS = 20_000  # A loop that would need more points is drawn as a flat line.
+_CROWD_OF_POINTS = 1000  # From this many points on, they are drawn smaller so as to overlap less.
+# The device's memory is marked only if it is less than this many times the program's peak. A higher
+# line would squash the curve of the memory in use.
+_FARTHEST_LIMIT_IN_PEAKS = 4
 _BYTES_PER_GIB = 2**30
 _FLOPS_PER_TFLOP = 1e12
 
 
 def plot_estimate(name: str, kernels: Sequence[KernelEstimate], evidence: Evidence) -> Figure:
-    """Returns a figure with a roofline, a breakdown of the time, and the memory over time."""
+    """Returns a figure with a roofline chart, a breakdown of the time, and the memory over time."""
     cluster = evidence.plan.cluster
     call_seconds = evidence.prediction.total
     figure = new_figure(12, 7)
@@ -67,7 +69,10 @@ def plot_errors(programs: Sequence[Compared]) -> Figure:
 def _draw_roofline(
     axes: Axes, kernels: Sequence[KernelEstimate], call_seconds: float, device: Device
 ) -> None:
-    """Draws each matmul's rate against its arithmetic intensity, under the device's peak."""
+    """Draws each matmul kernel's FLOPs per second against its FLOPs per byte.
+
+    A line above the points, the *roof*, shows the most that the device's peak rates allow.
+    """
     shown = [kernel for kernel in kernels if kernel.flops and kernel.bytes]
     intensities = [kernel.flops / kernel.bytes for kernel in shown]
 
@@ -76,7 +81,8 @@ def _draw_roofline(
     lowest = min([ridge / 30, *intensities])
     highest = max([ridge * 5, *intensities])
     corners = np.array([lowest / 2, ridge, highest * 2])
-    matrix_seconds, memory_seconds = at_peak(device, corners, 1)  # Both are for one byte.
+    # These are the times of a kernel that moves one byte, and so does `corners` FLOPs.
+    matrix_seconds, memory_seconds = at_peak(device, corners, 1)
     roof = corners / np.maximum(matrix_seconds, memory_seconds)
     axes.plot(corners, roof / _FLOPS_PER_TFLOP, color="0.4")
 
@@ -91,7 +97,10 @@ def _draw_roofline(
 def _draw_breakdown(
     axes: Axes, rows: Sequence[tuple[str, KernelEstimate]], call_seconds: float
 ) -> None:
-    """Draws a bar for each of the costliest rows, and one stacked bar for the rest."""
+    """Draws a bar for each of the costliest groups of kernels, and one stacked bar for the rest.
+
+    Each of the `rows` is a group's title and its merged kernels, as `grouped` returns them.
+    """
     names = []
     percents = []
     colours = []
@@ -120,7 +129,7 @@ def _draw_stacked_bar(
     for bound, colour in _COLOUR_OF_BOUND.items():
         seconds = sum(kernel.total_seconds for kernel in kernels if kernel.bound == bound)
         percent = 100 * seconds / call_seconds
-        if percent:  # An empty bar would pin the axis to its end.
+        if percent:  # A bar of no width would make Matplotlib leave no margin after the last bar.
             axes.barh(position, percent, left=left, color=colour)
         left += percent
 
@@ -162,7 +171,8 @@ def _memory_points(
 ) -> Iterator[tuple[float, float]]:
     """Yields the time at which each kernel starts, and the bytes in use while it runs.
 
-    A loop that has too many rounds to draw stays at its highest level throughout.
+    `levels` has those bytes for each kernel. A loop that has too many rounds to draw yields a
+    single point, with the most bytes that it ever holds.
     """
     for kernel, offset, seconds, body, repeats in timeline.spans:
         if not body:

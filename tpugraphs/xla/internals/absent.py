@@ -1,7 +1,8 @@
 """Tracing and lowering for devices that are not there.
 
 A program is traced on stand-in CPU devices. Wherever JAX or Pallas asks what device is present, the
-answer is the `Target` that the thread has set with `targeting`.
+answer is the `Target` that the thread has set with `targeting`. In this file a *target* is always
+that device, and never the program that is estimated.
 """
 
 import sys
@@ -20,7 +21,8 @@ from jaxlib import xla_client
 from tpugraphs.xla.internals import cudnn
 from tpugraphs.xla.internals.pallas import Call, call_of
 
-MOST_CPU_DEVICES = 2048  # JAX takes any further ones to be of another process.
+# JAX takes a CPU device with an ID from this number up to belong to another process.
+MOST_CPU_DEVICES = 2048
 
 
 class Target(NamedTuple):
@@ -39,7 +41,8 @@ class Target(NamedTuple):
     compute_capability: str = ""
 
 
-# This holds a thread's target. It is part of the key of JAX's caches, unlike a thread-local.
+# This holds each thread's target. Unlike a `threading.local`, it is part of the key of JAX's
+# caches, so a trace for one target is never reused for another.
 _TARGET = jax.make_user_context(None)
 _NO_TARGET = Target("cpu", "cpu")
 
@@ -63,7 +66,10 @@ class _TargetDevice(AbstractDevice):
 
 
 class _MemoryKind(str):
-    """A stand-in device's memory. JAX asks it for its `kind`, and also compares it with one."""
+    """One of a stand-in device's memories, as the string that names its kind.
+
+    JAX both reads a memory's `kind` and compares the memory itself with such a string.
+    """
 
     @property
     def kind(self) -> str:
@@ -71,9 +77,10 @@ class _MemoryKind(str):
 
 
 class _AbsentDevice:
-    """Enough of a device to lower a program with. A real one costs a thread.
+    """An imitation of a device, which is just enough to lower a program with.
 
-    It has an id of its own, and takes all else from one real device.
+    It is used where there would be too many real CPU devices, each of which costs a thread. It has
+    an ID of its own, and takes all its other attributes from one real device.
     """
 
     def __init__(self, number: int, prototype: jax.Device) -> None:
@@ -100,7 +107,10 @@ def simulated_devices(count: int) -> list[Any]:
 
 
 def of_any_device(mesh: Mesh) -> Mesh:
-    """Makes a mesh's devices pass for whichever device a program is traced for, and returns it."""
+    """Changes a mesh in place so that it reports the current target's device, and returns it.
+
+    The same mesh can then be used to trace for any target.
+    """
     vars(mesh)["abstract_mesh"] = mesh.abstract_mesh.update(abstract_device=_TargetDevice())
     return mesh
 
@@ -135,7 +145,12 @@ def lowered(
     """Lowers a program for this thread's target, replacing the rules that need a real device.
 
     A callback's rule needs the device's runtime, so a callback is lowered as for a CPU. A Pallas
-    kernel becomes a custom call whose backend config is `describer(jaxpr)(call)`.
+    kernel becomes a custom call that holds a description of the kernel in place of its code.
+
+    Args:
+        traced: the program.
+        describer: is called once, with the whole program's jaxpr. It returns a function that
+            describes one Pallas call, in the text that becomes the custom call's backend config.
     """
     rules: dict[Primitive, Any] = {
         callback.pure_callback_p: _as_for_cpu(callback.pure_callback_lowering),
@@ -186,7 +201,8 @@ def _lower_kernel(
     **params: Any,
 ) -> Any:
     """Lowers a Pallas kernel to a custom call that holds a description in place of its code."""
-    # The sizes of a dynamic grid come before the operands that the aliases count.
+    # Pallas numbers the inputs in `input_output_aliases` from 0. But `operands` starts with the
+    # sizes of a dynamic grid, so the numbers are shifted past those.
     first_input = params["grid_mapping"].num_dynamic_grid_bounds
     aliases = {first_input + operand: result for operand, result in params["input_output_aliases"]}
     result_types = [

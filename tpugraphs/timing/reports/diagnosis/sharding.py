@@ -1,8 +1,8 @@
-"""Finds work and arrays that every device repeats, and transfers that the next op undoes.
+"""Finds work and arrays that every device repeats, and transfers that are soon undone.
 
 After partitioning, all devices run the same program. An op gives them different results only if it
-depends on a sharded argument or on the device's number. Every other op is replicated: each device
-computes the same values.
+depends on a sharded argument or on the device's ID. Such an op is *varying*. Every other op is
+*replicated*: each device computes the same values.
 """
 
 from collections import defaultdict
@@ -18,9 +18,11 @@ from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import COLLECTIVES, Kernel
 from tpugraphs.xla.program import Op
 
-# These ops could as well work on one device's part of an array as on all of it.
+# These are the *light* ops. They could work on one device's part of an array just as well as on all
+# of it, so they are no reason to gather the array.
 _LIGHT_OPCODES = {*opcodes.ELEMENTWISE, "reshape", "transpose", "copy"}
-# Replicated arguments that take less of a device's memory are plain data parallelism.
+# Replicated arguments are normal in data parallelism, where each device has all the weights. They
+# count as filling a device's memory only above this share of it.
 _MOST_REPLICATED_SHARE_OF_MEMORY = 0.5
 _MOST_ARGUMENTS_NAMED = 2
 
@@ -35,7 +37,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     flow = evidence.flow
     device_ids = [op for op in flow.users if op.opcode in ("partition-id", "replica-id")]
     varying = _varying_ops(device_ids, evidence, devices)
-    # A device finds its own part of an array by scalars that it computes from its number.
+    # A device slices out its own part of an array at offsets that it computes from its ID. So any
+    # scalar that depends on the ID is taken to be such an offset.
     offsets = set(flow.downstream(device_ids, lambda op: op.shape.elements <= 1))
     yield from _replicated_work(evidence, varying, devices)
     yield from _replicated_arguments(evidence, offsets, devices)
@@ -48,6 +51,7 @@ def _varying_ops(device_ids: list[Op], evidence: Evidence, devices: int) -> set[
     sharded = [op for op in plan.usage.arguments if plan.is_split[op.proto.parameter_number]]
 
     def may_vary(op: Op) -> bool:
+        # Over all the devices, these two collectives leave the same result on every one.
         if op.opcode in ("all-gather", "all-reduce"):
             return group_size(op, plan.cluster) < devices
         return True
@@ -75,7 +79,8 @@ def _replicated_work(evidence: Evidence, varying: set[Op], devices: int) -> Iter
     gathers = [op for op in inputs if op.opcode == "all-gather" and op not in needed_whole]
     batch = _batch_argument(inputs, slowest)
 
-    # A kernel that has only fused a replicated op into other work would take as long as before.
+    # A kernel gets faster only if its main op, its `hero`, is replicated work. One that merely has
+    # a replicated op fused into other work would take as long as before.
     heroes = (set(replicated) - needed_whole) | set(matmuls)
     kernels = [kernel for kernel in evidence.runs if kernel.hero in heroes]
     saved_seconds = sum(_saved_by_splitting(kernel, batch, evidence, devices) for kernel in kernels)
@@ -128,8 +133,9 @@ def _saved_by_splitting(
 def _needed_whole(varying: set[Op], evidence: Evidence) -> set[Op]:
     """Returns the replicated ops that each device needs in full.
 
-    Work that is sharded by features reads all of its replicated input. The ops that compute such an
-    input are needed in full too, back to the matmuls and the collectives before them.
+    A varying op reads all of a replicated input, as a matmul does whose weights alone are sharded.
+    The exception is a dynamic slice. The ops that compute such an input are needed in full too,
+    back to the matmuls and the collectives before them.
     """
     flow = evidence.flow
     whole_readers = [op for op in varying if op.opcode != "dynamic-slice"]
@@ -154,8 +160,8 @@ def _seconds_to_gather(ops: set[Op], evidence: Evidence) -> float:
 def _replicated_arguments(evidence: Evidence, offsets: set[Op], devices: int) -> Iterator[Finding]:
     """Yields a finding if each device holds all of some arguments that should be sharded.
 
-    If memory is short, every replicated argument counts. Otherwise only those count of which a
-    device uses nothing but its own part.
+    If memory is short, every replicated argument counts. Otherwise an argument counts only if each
+    device uses nothing but its own part of it.
     """
     flow = evidence.flow
     plan = evidence.plan
@@ -202,9 +208,10 @@ def _slices_devices_part(op: Op, evidence: Evidence, offsets: set[Op]) -> bool:
 
 
 def _light_ops_after(start: Op, evidence: Evidence) -> tuple[list[Op], list[Op]]:
-    """Returns an op with the light ops that follow it, and the other ops that consume these.
+    """Returns two lists: `start` with the light ops that follow it, and their other consumers.
 
-    Both lists are empty if the program returns one of the first, since that is needed as it is.
+    Both are empty if the program returns the result of any op in the first list, since that result
+    is needed with the sharding that it has.
     """
     flow = evidence.flow
     light_ops = flow.downstream([start], lambda op: op.opcode in _LIGHT_OPCODES)
@@ -217,9 +224,10 @@ def _light_ops_after(start: Op, evidence: Evidence) -> tuple[list[Op], list[Op]]
 
 
 def _undone_transfers(evidence: Evidence, offsets: set[Op]) -> Iterator[Finding]:
-    """Yields a finding for each line that reshards an array only for light ops.
+    """Yields a finding for each line of source that reshards an array only for light ops.
 
-    An all-gather is undone by slices of each device's part, and an all-to-all by another.
+    After those ops, the array goes back to its earlier sharding. An all-gather is undone when each
+    device slices out its own part again, and an all-to-all is undone by a second all-to-all.
     """
     transfers_by_line: dict[str | None, list[Op]] = defaultdict(list)
     scales_by_line: dict[str | None, dict[Op, float]] = defaultdict(dict)

@@ -197,7 +197,7 @@ def _gpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     print(f"The kernels are {' and '.join(sorted({row.estimate.route for row in judged}))}.")
     said_to_fit, _ = _verdicts_on_memory("gpu", judged)
     return [
-        at_most("training: mean", errors(judged).mean(), 0.18, "15.7%"),
+        at_most("training: mean", errors(judged).mean(), 0.18, "19.6%"),
         at_least("ran, and are said to fit", said_to_fit, 0.95),
     ]
 
@@ -208,17 +208,20 @@ def _tpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     coverage = _share_in_interval(parts["training"])
     matmuls, attention, elementwise = _worst_breakdown_errors(judged)
     said_to_fit, said_not_to_fit = _verdicts_on_memory("tpu", judged)
+    by_group = errors(parts["training"], "group left out").mean()
     return [
-        at_most("training: mean", mean["training"], 0.09, "8.3%"),
-        at_most("training: median", np.median(errors(parts["training"])), 0.07, "6.4%"),
-        at_most("tensor parallel", mean["tensor parallel"], 0.12, "11.1%"),
-        at_most("several slices", mean["several slices"], 0.12, "8.1%"),
-        at_most("other architectures", mean["other architectures"], 0.2, "14.9%"),
-        at_most("decoding", mean["decoding"], 0.2, "24.0%"),
-        at_most("the interval's coverage, from 80%", abs(coverage - 0.8), 0.1),
+        at_most("training, group left out: mean", by_group, 0.09, "7.9%"),
+        at_most("training: mean", mean["training"], 0.09, "12.7%"),
+        at_most("training: median", np.median(errors(parts["training"])), 0.07, "8.7%"),
+        at_most("tensor parallel", mean["tensor parallel"], 0.12, "14.2%"),
+        at_most("several slices", mean["several slices"], 0.12, "21.2%"),
+        at_most("other architectures", mean["other architectures"], 0.2, "15.7%"),
+        at_most("decoding", mean["decoding"], 0.2, "30.4%"),
+        at_least("in the interval", coverage, 0.7, "59%"),
+        at_most("in the interval, which must not be too wide", coverage, 0.9),
         at_least("pairs in order", share_in_order(judged), 0.9),
         at_most("matmuls of a breakdown", matmuls, 0.25),
-        at_most("its attention", attention, 0.25, "27%"),
+        at_most("its attention", attention, 0.25, "26%"),
         at_most("its elementwise work", elementwise, 0.25, "59%"),
         at_least("ran, and are said to fit", said_to_fit, 0.95),
         at_least("did not, and are said not to", said_not_to_fit, 8),

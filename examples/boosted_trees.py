@@ -95,7 +95,7 @@ def main(data: str, steps: str = "300") -> None:
     built_in_table = tg.crossval(records, seeds=1, steps=int(steps))
     print(f"trees: tau {trees_table.kendall_tau.mean():.3f}")
     print(f"built-in: tau {built_in_table.kendall_tau.mean():.3f}")
-    print("Trees less built-in:", tg.paired_difference(trees_table, built_in_table))
+    print("Trees minus built-in:", tg.paired_difference(trees_table, built_in_table))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,9 @@ def main(data: str, steps: str = "300") -> None:
     }
     for name, table in tables.items():
         print(f"{name}: tau {table.kendall_tau.mean():.3f}")
-    print("GatedSage less built-in:", tg.paired_difference(tables["GatedSage"], tables["built-in"]))
+    print(
+        "GatedSage minus built-in:", tg.paired_difference(tables["GatedSage"], tables["built-in"])
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_a_research_example_runs_on_real_files_with_public_names_alone(example, 
     path = ROOT / f"examples/{example}.py"
     printed = subprocess.check_output([sys.executable, path, tmp_path, "5"], text=True)
     assert re.search(
-        r"less built-in: kendall_tau [+-]\d\.\d+ \(95% interval .* of 2 programs", printed
+        r"minus built-in: kendall_tau [+-]\d\.\d+ \(95% interval .* of 2 programs", printed
     )
     assert re.findall(r".*import.*tpugraphs.*|from tpugraphs", path.read_text()) == [
         "import tpugraphs as tg"

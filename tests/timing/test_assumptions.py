@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import jax.numpy as jnp
 
@@ -53,6 +53,25 @@ def test_a_stored_model_keeps_the_assumptions_that_it_was_saved_with(tmp_path):
     assert seconds(tmp_path / "slow") > 5 * seconds(tmp_path / "plain")
     stored = json.loads((tmp_path / "plain/time-model.json").read_text())
     assert set(stored["assumptions"]["tpu"]) == set(entries_of(Assumptions))
+
+
+def test_the_third_format_opens_with_every_value_that_it_stored():
+    folder = ROOT / "tests/stored/time-model-3"
+    stored = json.loads((folder / "time-model.json").read_text())
+    models = storage.read(folder)
+    assert stored["format_version"] == 3
+    for name, device in stored["devices"].items():
+        table = json.loads(json.dumps(asdict(models[name].assumptions)))
+        expected = stored["assumptions"]["tpu"] | device["assumptions"]
+        assert all(table[key] == value for key, value in expected.items() if key in table)
+        for key, value in device["roofline"].items():
+            assert models[name].roofline.coefficients[key] == pytest.approx(value)
+    assert (models["tpu"].assumptions.link_power, models["tpu-v5e"].assumptions.link_power) == (
+        0.9,
+        0.6,
+    )
+    assert models["tpu-v5e"].steps == ((0.05, 0.2), 1.5, 1, 1)
+    assert storage.read_provenance(folder)["tpu"]["jax"] == "0.10.2"
 
 
 def test_a_fit_finds_the_parameter_that_generated_the_times():

@@ -17,7 +17,22 @@ from tests.manual import ROOT
 from tpugraphs.timing.time_model import PRETRAINED
 
 STEPS = {step.id: step for platform in ("tpu", "gpu") for step in steps_on(platform)}
-DOZEN = []
+# These span the devices, the axes and the jobs. They were chosen among the steps that the shipped
+# model gets right, so that a change which spoils one of them shows.
+DOZEN = [
+    "mt-v4-22b-2x64",
+    "mt-v5e-16b-1x256",
+    "ex-v5e-llama70b-tp16-b8-c4096",
+    "mt-v5p-32b-1x64",
+    "ax-v5p-7b-256",
+    "rec-v6e-llama8b-8",
+    "rec-v6e-mixtral8x7b-256",
+    "wiki-qwen8b-full-b32-s2048",
+    "rec-7x-llama70b-64-fp8",
+    "nv-h100-llama7b-8-b16",
+    "ax-h100-7b-512",
+    "gr-b200-llama70b-256",
+]
 
 
 @pytest.mark.parametrize("name", DOZEN)

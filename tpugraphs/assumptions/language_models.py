@@ -26,8 +26,8 @@ class LanguageModelAssumptions:
     expert_capacity: float = guess(
         1.25,
         "ratio",
-        "Where experts are multiplied in one batch, each has room for this multiple of an even"
-        " share of the tokens.",
+        "Where all experts run as one batched matmul, each has room for this many times the tokens"
+        " that it would get if they were shared out evenly.",
         source="The usual capacity factor, as in the Switch Transformer.",
     )
     grouped_tile_rows: int = guess(
@@ -40,8 +40,8 @@ class LanguageModelAssumptions:
     tall_group_tiles: int = guess(
         16,
         "tiles",
-        "A grouped matmul doubles the height of its tiles if the mean expert's rows fill at least"
-        " this number of tiles of the usual height.",
+        "A grouped matmul doubles the height of its tiles if an expert's rows fill at least this"
+        " number of tiles on average, and if the doubled height divides the rows.",
         source=_SET_BY_HAND,
     )
     widest_grouped_tile: int = guess(

@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict, replace
 
 import jax.numpy as jnp
+import pytest
 
 import tpugraphs as tg
 from benchmarks import assumptions as listing

@@ -345,6 +345,6 @@ def _window_bounds(summary: AnyArray) -> list[int]:
     sum_of_sizes = summary[AXIS_SLOTS]
     if leading_sizes.sum() != sum_of_sizes:
         raise InputError(
-            f"this config's window has over {AXIS_SLOTS} axes, and a config stores only {AXIS_SLOTS}."
+            f"this config's window has over {AXIS_SLOTS} axes, but a config stores no more."
         )
     return np.trim_zeros(leading_sizes.tolist(), "b")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 
 from benchmarks.published.tables import described, read_table
 from tpugraphs.assumptions.table import Assumptions
@@ -96,6 +97,11 @@ def _gather(table_mib: int) -> _Program:
     return _Program(lambda table, rows: table[rows], [table, rows])
 
 
+def _flash_in_default_blocks(length: int) -> _Program:
+    """Attends without a mask, in the blocks of 128 that JAX's kernel takes unless it is told."""
+    return _in_bfloat16(flash_attention, *[(8, 16, length, 128)] * 3)
+
+
 _PROGRAMS = {
     "matmul": _in_bfloat16(jnp.matmul, (8192, 8192), (8192, 28672)),
     "batched matmul": _in_bfloat16(jnp.matmul, (8, 1024, 4096), (8, 4096, 14336)),
@@ -118,8 +124,10 @@ _PROGRAMS = {
     "thin matmul": _in_bfloat16(jnp.matmul, (32, 14336), (14336, 4096)),
     "gather 32 MiB": _gather(32),
     "gather 128 MiB": _gather(128),
+    "flash 512": _flash_in_default_blocks(512),
+    "flash 4096": _flash_in_default_blocks(4096),
 }
-_SMALL = ("thin matmul", "gather")
+_SMALL = ("thin matmul", "gather", "flash")
 
 
 @cache
@@ -131,7 +139,7 @@ def v6e_programs(assumptions: Assumptions | None = None) -> list[Profile]:
 
 @cache
 def small_programs() -> list[Profile]:
-    """Returns the thin matmul and the gathers. Each is named after its program and its device."""
+    """Returns all other programs. Each is named after its program and its device."""
     rows = [row for row in read_table("programs", _Row) if row.program.startswith(_SMALL)]
     return [_profile(f"{row.program} {row.device}", row) for row in rows]
 

@@ -17,11 +17,13 @@ from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import PLATFORMS, entries_of
 from tpugraphs.assumptions.fits import FitAssumptions
 from tpugraphs.assumptions.language_models import LanguageModelAssumptions
-from tpugraphs.assumptions.table import Assumptions, default_assumptions
+from tpugraphs.assumptions.passes import PassAssumptions
+from tpugraphs.assumptions.table import Assumptions, default_assumptions, fitted_parameters
 from tpugraphs.timing.learning import fitting, storage
 from tpugraphs.timing.learning.measurements import by_device
 from tpugraphs.timing.learning.profiled import workloads_of
 from tpugraphs.timing.model.device_model import DeviceModel
+from tpugraphs.timing.time_model import PRETRAINED
 
 TABLES = Assumptions, FitAssumptions, LanguageModelAssumptions, CardAssumptions
 ENTRIES = {name: entry for table in TABLES for name, entry in entries_of(table).items()}
@@ -89,3 +91,15 @@ def test_a_fit_finds_the_parameter_that_generated_the_times():
     prior = default_assumptions("tpu")
     assert prior.link_power + 0.1 < fitted.link_power < 1  # The prior holds it back a little.
     assert fitted.row_strip == prior.row_strip  # No label says anything of gathers.
+
+
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_no_fit_nudges_a_threshold_of_a_pass(platform):
+    """A table of a quarter of the chip's memory would fall off it, if 0.25 became 0.2499."""
+    shipped = storage.read(PRETRAINED)[platform].assumptions
+    thresholds = fitted_parameters(platform, "steps").keys() & entries_of(PassAssumptions).keys()
+    assert thresholds
+    for name in thresholds:
+        entry = ENTRIES[name]
+        deviations = (getattr(shipped, name) - entry.values[platform]) / entry.widths[platform]
+        assert deviations == pytest.approx(round(deviations), abs=1e-9), name

@@ -4,6 +4,7 @@ Steps of one name are a *group*, such as those of one model on one device from o
 share their faults, so a group counts for less than its rows, and is left out whole.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -93,6 +94,10 @@ class StepFit:
         """Returns a model of every device and of the platform, taught by these of the `steps`."""
         of_rooflines, of_generations, of_parameters = self._parts(self._offsets(is_taught))
         offsets = dict(zip(self._parameters, of_parameters.tolist(), strict=True))
+        # A pass's parameter is a threshold, and sizes that are powers of two often lie right on it.
+        # The least move would flip them, unseen by the fit. So it moves only by whole steps.
+        for name in offsets.keys() & entries_of(PassAssumptions).keys():
+            offsets[name] = math.trunc(offsets[name] / _PARAMETER_STEP) * _PARAMETER_STEP
         assumptions = self._priors[self._platform].assumptions.moved(self._platform, offsets)
         slowdowns = 1 + of_generations * self._settings.sustained_width
         sustained = dict(zip(self._generations, slowdowns.tolist(), strict=True))

@@ -63,7 +63,8 @@ def test_a_sum_between_slices_is_slower_than_within_one_and_does_not_grow_with_t
     within, two, many = summed(1, 2), summed(2, 2), summed(64, 64)
     assert (two.device, two.slices) == ("tpu-v5e:4x4", 2)
     assert within.network_seconds < two.network_seconds < many.network_seconds
-    assert many.network_seconds < 2 * two.network_seconds
+    # In a ring of n, each sends (n - 1) / n of the bytes. Latency adds a little to that.
+    assert many.network_seconds / two.network_seconds == pytest.approx(63 / 32, rel=0.05)
     assert many.peak_bytes == two.peak_bytes
     with pytest.raises(tg.InputError, match="2 slices cannot divide a size of 3"):
         summed(2, 3)

@@ -210,19 +210,19 @@ def _tpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     said_to_fit, said_not_to_fit = _verdicts_on_memory("tpu", judged)
     by_group = errors(parts["training"], "group left out").mean()
     return [
-        at_most("training, group left out: mean", by_group, 0.09, "7.9%"),
-        at_most("training: mean", mean["training"], 0.09, "12.7%"),
-        at_most("training: median", np.median(errors(parts["training"])), 0.07, "8.7%"),
-        at_most("tensor parallel", mean["tensor parallel"], 0.12, "14.2%"),
-        at_most("several slices", mean["several slices"], 0.12, "21.2%"),
-        at_most("other architectures", mean["other architectures"], 0.2, "15.7%"),
-        at_most("decoding", mean["decoding"], 0.2, "30.4%"),
+        at_most("training, group left out: mean", by_group, 0.09, "8.0%"),
+        at_most("training: mean", mean["training"], 0.09, "12.8%"),
+        at_most("training: median", np.median(errors(parts["training"])), 0.07, "9.3%"),
+        at_most("tensor parallel", mean["tensor parallel"], 0.12, "14.4%"),
+        at_most("several slices", mean["several slices"], 0.12, "21.6%"),
+        at_most("other architectures", mean["other architectures"], 0.2, "15.9%"),
+        at_most("decoding", mean["decoding"], 0.2, "30.3%"),
         at_least("in the interval", coverage, 0.7, "59%"),
         at_most("in the interval, which must not be too wide", coverage, 0.9),
         at_least("pairs in order", share_in_order(judged), 0.9),
         at_most("matmuls of a breakdown", matmuls, 0.25),
-        at_most("its attention", attention, 0.25, "26%"),
-        at_most("its elementwise work", elementwise, 0.25, "59%"),
+        at_most("its attention", attention, 0.25, "25.2%"),
+        at_most("its elementwise work", elementwise, 0.25, "60%"),
         at_least("ran, and are said to fit", said_to_fit, 0.95),
         at_least("did not, and are said not to", said_not_to_fit, 8),
     ]

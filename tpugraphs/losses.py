@@ -5,8 +5,8 @@ meaning faster. The last axis is a *list*: configs of one graph that are compare
 Each list is averaged first, and then the lists that have anything to compare, so that a long list
 weighs no more than a short one. Adding a constant to a list's scores changes nothing.
 
-Give ranks or log-ratios as targets, since raw nanoseconds do not survive 32 bits. In the formulas,
-`s` stands for the scores and `t` for the targets.
+Give ranks or log-ratios as targets, since 32-bit numbers cannot hold raw nanoseconds exactly. In
+the formulas, `s` stands for the scores and `t` for the targets.
 """
 
 from collections.abc import Callable
@@ -37,8 +37,9 @@ class Loss(Protocol):
         """Computes the loss of one training step.
 
         Args:
-            scores: `[lists, configs]`, the model's scores. A list holds configs of one graph.
-            targets: `[lists, configs]`, the log of each runtime over the least of its list.
+            scores: `[lists, configs]`, the model's scores. Each row is a *list*: some configs of
+                one graph, which are compared with each other.
+            targets: `[lists, configs]`, `log(runtime / fastest runtime in the same list)`.
             where: `[lists, configs]`, False for padding, which must not count.
 
         Returns:

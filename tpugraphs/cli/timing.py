@@ -34,7 +34,8 @@ def estimate(
     mesh: str | None = option(
         "AXIS=N,...",
         "Shard over a mesh with these axes, as in data=8,model=2. The target is called with it as "
-        "mesh=, and its axes are of JAX's type Auto. A language model gets a usual one by default.",
+        "mesh=, and its axes are of JAX's type Auto. By default, a built-in language model "
+        "trains with FSDP, and serves with tensor parallelism.",
     ),
     option: list[str] | None = option(
         "NAME=VALUE", "Call the target with this keyword, as in batch=64. The flag may be repeated."

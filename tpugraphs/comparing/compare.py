@@ -75,10 +75,11 @@ def compare(
         device: a device or a slice, such as "tpu-v5e:4x4", in any form that `estimate` takes. With
             a list of several, candidates are ranked across them. By default, this machine's.
         slices: how many copies of that slice work together. The mesh's first axis spans them.
-        mesh: the names of the mesh's axes, among which the devices are divided in every way. In a
-            dict, each axis has a size to keep, or None. If there is no `mesh` and `build` is a
-            `Transformer.build`, a search chooses the mesh, and whichever of the
-            rematerialisation, offloading and microbatches you have not given.
+        mesh: the names of the mesh's axes. Every way to divide the devices among these axes is
+            tried. To fix the size of some axes, give a dict from each name to its size, or to None
+            for an axis whose size is to be searched. If there is no `mesh` and `build` is a
+            `Transformer.build`, a search chooses the mesh, and whichever of the rematerialisation,
+            offloading and microbatches you have not given.
         tokens: the work of the whole job, from which each candidate's `days` and `cost` follow.
         prices: the dollars of a chip-hour, by device, as for `estimate`. With prices, candidates
             are ranked by cost.
@@ -93,8 +94,8 @@ def compare(
         bounds_only: whether to stop after the lower bounds.
         check: whether a measured candidate fails if its results differ from those of the first
             one listed.
-        executor: runs the jobs, perhaps on other machines. By default, there is a process for
-            each of this machine's cores, up to eight.
+        executor: runs the jobs that trace and compile the candidates, perhaps on other machines. By
+            default, there is a process for each of this machine's cores, up to eight.
         timeout: the seconds that one job may take. By default, 120 to trace and 900 to compile.
         fresh: whether to ignore all cached results.
         progress: whether to show progress bars.

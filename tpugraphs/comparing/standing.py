@@ -43,9 +43,12 @@ class Candidate:
         measured_spread: the uncertainty of `measured_seconds`, as a share of it.
         failure: what went wrong, if it raised, hung, crashed or gave other results than the rest.
         rank: its place, from 1. Candidates that are tied share a rank. It is None if the candidate
-            failed or does not fit, or if no other does work that can be compared with its own.
-        split: the seconds that go to "compute", "memory" and "network". In tier 1 they overlap.
-        unknown: how many of its parts have no known cost or no known count.
+            failed or does not fit, or if its time cannot be compared with that of any other
+            candidate, as when their arguments differ in size and `build` states no work.
+        split: the seconds that go to "compute", "memory" and "network". In tier 1 each is a lower
+            bound of its own, and `seconds` is the largest of the three.
+        unknown: how many parts of the program could not be timed, such as a kernel whose cost is
+            not known, or a loop whose number of rounds is not.
         code: for a proposed sharding, the Python that applies it to `args`.
         work: the work of one call, if `build` states it. Candidates are then ranked by time per
             work.

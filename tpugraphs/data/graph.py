@@ -29,7 +29,8 @@ class Graph:
         edge_index: `[edges, 2]` node numbers. In a row `[u, v]`, u consumes v.
         node_config_ids: `[configurable nodes]` node numbers, in the order of a config's columns.
             It is None for a tile kernel, whose config applies to the whole graph.
-        node_splits: a flat array of the boundaries between groups of computations, or None.
+        node_splits: the node numbers at which the graph divides into groups of HLO computations
+            (XLA's functions, such as the body of a loop), or None.
         extras: further arrays by name, with what the HLO says beyond those above. It is empty for
             the dataset's `.npz` files.
 
@@ -70,7 +71,8 @@ class Graph:
             node_opcode: `[nodes]` numbers of opcodes.
             edge_index: `[edges, 2]` rows of a consumer and the node that it consumes.
             node_config_ids: the distinct nodes whose layouts are chosen, or None for a tile kernel.
-            node_splits: the boundaries between groups of computations.
+            node_splits: the node numbers at which the graph divides into groups of HLO
+                computations.
             **extras: further arrays, such as `dot_axes` or `node_names`.
 
         Returns:

@@ -67,8 +67,8 @@ def to_graph_tensor(record: Record) -> Any:
         record: a layout program or a tile kernel.
 
     Returns:
-        A `tfgnn.GraphTensor` in the schema of the official TpuGraphs baseline. Its configs are
-        dense, so it can be large.
+        A `tfgnn.GraphTensor` in the schema of the official TpuGraphs baseline. It stores every
+        config's features in full, so it can be large.
 
     Examples:
         >>> import tpugraphs as tg

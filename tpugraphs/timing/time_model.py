@@ -27,9 +27,10 @@ PRETRAINED = Path(__file__).parents[1] / "pretrained" / "time"
 class TimeModel:
     """Predicts how long kernels take, on each device that it has learned about.
 
-    For any other device it answers as the pretrained model does. `TimeModel.pretrained()` knows
-    TPUs and GPUs, and `tpugraphs calibrate` makes a model that knows your own machine. Pass a model
-    to `tg.estimate` or `tg.compare` as `model=`.
+    For a device that it has not learned about, it falls back on the pretrained model.
+    `TimeModel.pretrained()` knows TPUs and GPUs, and `tpugraphs calibrate` makes a model that knows
+    your own machine. Pass a model to `tg.estimate` or `tg.compare` as `model=`. Get one from
+    `pretrained`, `load` or `train`, since the constructor's argument is opaque.
 
     Examples:
         >>> import tpugraphs as tg
@@ -56,7 +57,7 @@ class TimeModel:
 
     @classmethod
     def pretrained(cls) -> Self:
-        """Returns the model that comes with the package. Its card says what it was checked on."""
+        """Returns the model that comes with the package. `docs/model-card.md` gives its limits."""
         return cls(_pretrained())
 
     @classmethod
@@ -78,7 +79,8 @@ class TimeModel:
         Args:
             profiles: files, folders or `Profile`s, as `load_profiles` takes them.
             device: the device of the profiles that do not name theirs, as in "tpu-v5p:2x2x1".
-            steps: how long the network is trained. By default this grows with the kernels.
+            steps: for how many steps the model's neural network is trained. By default, the more
+                kernels the profiles have, the more steps it gets.
             seed: fixes all that is random.
             progress: whether to show a progress bar.
             init: a model to continue from. It is not changed.

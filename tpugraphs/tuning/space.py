@@ -187,7 +187,8 @@ class LayoutSpace:
         Returns:
             A function that takes arguments of the original shapes and types. It can be called,
             differentiated or used inside another `jit`. Its outputs keep their default layouts. It
-            has `lower`, and donates and updates what the original does.
+            has a method `lower`, as a jitted function does. It donates and updates the same
+            arguments as the original.
         """
         return self._changed(self._changes(config))
 

@@ -65,7 +65,10 @@ class Tuned:
 
     @cached_property
     def fn(self) -> Callable[..., Any]:
-        """The tuned function, for arguments of the original shapes and types. It has `lower`."""
+        """The tuned function, for arguments of the original shapes and types.
+
+        Like a jitted function, it has a method `lower`.
+        """
         return self._space.apply(self.config)
 
     @property

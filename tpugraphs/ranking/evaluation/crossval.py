@@ -112,7 +112,7 @@ def crossval(
 
     Returns:
         A table with a row for each graph and seed. It has the columns of `evaluate`, the `seed`,
-        the `fold`, and the graph's `place` in its fold.
+        the `fold`, and `place`, which numbers the graphs of each fold from 0.
 
     Examples:
         >>> import tpugraphs as tg

@@ -25,10 +25,11 @@ def explain(
     - `node`, `name`, `opcode`, `shape`: the node's number, its HLO name where the graph has names,
       its opcode, and its output's shape.
     - `difference`: the node's part. With `scores = model.predict(graph, configs)`, the column adds
-      up to `scores[config] - scores[against]`. So a negative part speaks for `config`.
+      up to `scores[config] - scores[against]`. So a negative part means that the node looks faster
+      in `config`.
     - `layout`, `against_layout`: in each of the two configs, the minor axes of the node's output,
-      input and kernel, or the tile sizes for a tile record. They are missing for a node that is not
-      configurable, whose cost follows its neighbours'.
+      input and kernel (here, a convolution's weights), or the tile sizes for a tile record. They
+      are missing for a node that is not configurable, whose cost follows its neighbours'.
     - `padding`, `against_padding`: for each of those tensors, its size in TPU v3 tiles over its
       true size, to two decimals. It is None where the compiler chooses the layout.
 

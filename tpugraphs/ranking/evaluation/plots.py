@@ -366,7 +366,8 @@ def plot_segments(
     Args:
         graph: the graph to cut.
         nodes: the most nodes in a segment, as a recipe's `segments.nodes`.
-        hops: how far from a configurable node pruning keeps the graph. None keeps all of it.
+        hops: nodes that are more than this many edges from every configurable node are pruned
+            before the graph is cut. With None, nothing is pruned.
         partition: "metis" or "ranges", as a recipe's `segments.partition`.
         name: what the title calls the graph.
 

@@ -39,10 +39,12 @@ class CostModel:
 
     Get one from `train`, `CostModel.load` or `CostModel.pretrained`.
 
-    A score is not a time. It places a config among a set of candidates, its *context*, whose
-    distinct configs average 0. The model also reads the context: which options are common there,
-    and how a node's choices compare. So scores compare within one context only. `predict` makes its
-    configs their own context, and `scorer` fixes one context for many calls.
+    A score is not a time. It is relative to a set of configs of the same graph, the *context*.
+    Scores are shifted so that their mean over the context's distinct configs is 0. The context is
+    also an input to the model, which sees which options are common there, and how a node's option
+    differs from that node's options in the other configs. So two scores can be compared only if
+    they have the same context. `predict` makes its configs their own context, and `scorer` fixes
+    one context for many calls.
 
     Wherever configs are expected, a `Configs` or an array in the dataset's shape will do.
 
@@ -192,8 +194,9 @@ class CostModel:
         """Estimates how unsure each of `predict`'s scores is.
 
         A spread is the standard deviation of a score among at least eight variants of the model, so
-        it takes that many times as long as `predict`. The variants are the model's members in turn,
-        each with Gaussian noise of 0.05 added to its weights.
+        it takes that many times as long as `predict`. A variant is a copy of the network with
+        Gaussian noise of 0.05 added to its weights. If the model is an ensemble, each of its
+        members gives equally many variants.
 
         The order of two configs counts as *sure* if their scores differ by more than their two
         spreads together. This picks sure pairs no better than the gap between their scores does,
@@ -238,8 +241,9 @@ class CostModel:
         Args:
             graph: the program or kernel.
             context: the configs among which later ones are placed. There must be at least one.
-            cache_mib: for a layout graph, how much of its work the function keeps, so that a
-                mutated config costs only what the mutation changed. With 0 it keeps nothing.
+            cache_mib: for a layout graph, the size in MiB of a cache of results for single nodes.
+                For a config that differs little from earlier ones, only the nodes that the
+                difference affects are then computed. 0 turns the cache off.
 
         Returns:
             A function that takes configs to `[configs]` scores.

@@ -48,8 +48,10 @@ class ModelSettings(Settings):
         width: the number of channels.
         layers: the number of rounds of message passing.
         attention: whether the network attends across configs.
-        attended: how many of the context's configs attention reads in scoring. 0 means all.
-        search_signs: whether the model reads the signs of a genetic search in the candidates.
+        attended: with how many of the context's configs the attention compares a config when it is
+            scored. 0 means all of them.
+        search_signs: whether the model uses statistics of the configs that a genetic search has
+            tried, such as how rare an option is among them, as hints of speed.
         readout: "sum" adds up a cost for each node. "pooled" adds up 16 numbers for each node, and
             a small head reads those.
         members: the number of networks in an ensemble, each with its own weights.
@@ -78,17 +80,22 @@ class Network(Protocol):
     """A `flax.nnx.Module` that gives each node a cost. A config's score is the sum over its nodes.
 
     Pass such a class to `train` as `network=`. It needs only a constructor and `__call__`. It then
-    gets dense batches of whole graphs, and may do anything with their rows. Each of these further
-    members is optional:
+    gets *dense* batches, which have a row for every node of a whole graph under every config, and
+    it may do anything with those rows. Each of these further members is optional:
 
-    - `reach` is the number of rounds of message passing, if a node depends on nothing further away.
-      The network then gets shared states, pruned graphs and segments, and gives the same scores.
-    - `readout(sums)` takes `[..., outputs]`, the sums over the nodes less their mean over the
-      configs, to `[...]` scores. Without it, a network's first output is its cost.
-    - `centred = False` gives the readout the plain sums. Graphs are then never cut into segments.
-    - `embed(batch)` and `propagate(embedded, layers, messages, context)` are the call in two
-      halves. The first returns any tree of arrays with a row for each state of layer 0. A scorer
-      then caches states. Messages must be read through `layers.aggregate` or `MessagePassing`.
+    - `reach` is the number of rounds of message passing. Set it only if a node's output depends on
+      no node that is more edges away than that. Configs that look the same to a node then share one
+      row, called a *state* (see `Batch`), which saves work and changes no score. The network may
+      then also be given pruned graphs, and segments of large graphs.
+    - `readout(sums)` turns `[..., outputs]` sums into `[...]` scores. Each sum is one of the
+      network's outputs, added up over a config's nodes, minus the mean of that sum over the
+      configs. Without a `readout`, the first output is the node's cost.
+    - `centred = False` gives the readout the sums without that mean subtracted. Graphs are then
+      never cut into segments.
+    - `embed(batch)` and `propagate(embedded, layers, messages, context)` split `__call__` into two
+      halves, which lets `CostModel.scorer` cache the results for states. `embed` returns any pytree
+      of arrays with a row for each state of layer 0, and `propagate` computes the outputs from
+      that. It must read messages through `layers.aggregate` or `MessagePassing`.
 
     Args:
         widths: the widths of a batch's features.

@@ -61,7 +61,8 @@ class Estimate:
         device: the device or slice that the estimate is for, as in "tpu-v5e:4x4".
         route: "compiled" if the kernels come from XLA's compiler, or "predicted" if tpugraphs has
             predicted which kernels the compiler would make.
-        checked: whether the time model has learned from measurements of this device.
+        checked: whether the time model has learned from any measurements of this kind of device. It
+            does not mean that this program was measured.
         seconds: the likeliest time of a call.
         interval: a range of seconds that holds the true time in 80% of cases, provided that
             nothing is `unknown`.
@@ -74,7 +75,7 @@ class Estimate:
             time come first.
         unknown: the parts of the program whose cost is not known. Each is a dictionary with a
             "name", a "source" and a "cause". If there are any, `seconds` is only a lower bound.
-        slices: how many slices such as `device` the program runs on.
+        slices: how many slices the program runs on. `device` describes one of them.
         network_seconds: how long all transfers between devices take. Some run beside other
             kernels, so only `split["network"]` of this time is added to the call.
         scenario: the `Scenario` that the estimate rests on: the program's options, its mesh, the

@@ -19,8 +19,8 @@ _REMAINDER_BY_ROUTE = {
 class BufferEstimate:
     """An array that is alive at the peak of memory, as `Estimate.buffers` lists it.
 
-    If the peak holds more than the program's own arrays, one further entry stands for the rest,
-    and its `source` says what that is.
+    The peak may also include memory beyond the listed arrays, such as the compiler's temporaries.
+    One further entry then stands for all of that memory, and its `source` says what it is.
 
     Attributes:
         bytes: the size of one device's part of the array, with its padding.

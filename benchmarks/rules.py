@@ -124,7 +124,7 @@ def bed(record: tg.Record, rule: Rule, count: int, *, genetic: bool) -> tg.Recor
     if genetic:
         default = record.configs.choices[0]
         choices = _genetic_search(simulator, default, option_counts, count, rng)
-    configs = tg.Configs.from_choices(simulator.options, choices)
+    configs = tg.Configs.from_choices(simulator.options, choices).marked_as_search(genetic)
     return tg.Record(record.id, record.graph, configs, simulator(choices))
 
 

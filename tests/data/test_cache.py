@@ -16,7 +16,7 @@ from tpugraphs.data.record import record_arrays
 @pytest.fixture(params=["read", "mapped"])
 def source(request, tmp_path, monkeypatch):
     monkeypatch.setenv("TPUGRAPHS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "_SMALLEST_MAPPED_BYTES", 1 if request.param == "mapped" else 10**9)
+    monkeypatch.setattr(cache, "SMALLEST_MAPPED_BYTES", 1 if request.param == "mapped" else 10**9)
     return save(tmp_path / "data/a.npz", layout_arrays(0))
 
 
@@ -118,12 +118,14 @@ def test_a_twin_gives_its_extras_and_nothing_else(sample, tmp_path, npz, pb):
         folder.mkdir(parents=True, exist_ok=True)
     alone = tg.load(shutil.copyfile(official, path := path.with_suffix(".npz")))
     assert not alone.graph.extras
+    dataset_arrays = record_arrays(alone, extras=False)
 
     shutil.copyfile(module, protobuf := protobuf.with_suffix(".pb"))
     for _ in ("joined", "cached"):
         (record,) = tg.load_all(tmp_path)
         np.testing.assert_equal(dict(record.graph.extras), dict(tg.load(module).graph.extras))
-        np.testing.assert_equal(record_arrays(record, extras=False), record_arrays(alone))
+        np.testing.assert_equal(record_arrays(record, extras=False), dataset_arrays)
+        assert record.configs.from_search
 
     shutil.copyfile(sample / "pb/op_tuning_data.pb", protobuf)
     with pytest.warns(UserWarning, match="does not hold the same graph"):

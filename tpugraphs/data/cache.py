@@ -28,12 +28,12 @@ from tpugraphs.data.record import Record, record_id
 from tpugraphs.data.schema import ELEMENT_BITS, EXTRAS, NAMES
 
 # Raise this whenever an entry's layout changes, or what a source is read as.
-VERSION = 3
+VERSION = 4
 
 _FOOTER = struct.Struct("<QI")  # It holds the index's length and the checksum.
 _ALIGNMENT_BYTES = 64  # Each array starts on a cache line.
 # A mapping holds a file open, and a collection has more small files than a process may open.
-_SMALLEST_MAPPED_BYTES = 4 << 20
+SMALLEST_MAPPED_BYTES = 4 << 20
 _STAMPED_TAIL_BYTES = 4096  # A zip lists its members' checksums within this much of its end.
 
 # These are the fields of `Graph` and `Record` that an entry stores.
@@ -81,7 +81,7 @@ class Entry:
         """Reads or maps the entry. Raises `ValueError` if its checksum is wrong."""
         with self.path.open("rb") as stream:
             status = os.fstat(stream.fileno())
-            if status.st_size < _SMALLEST_MAPPED_BYTES:
+            if status.st_size < SMALLEST_MAPPED_BYTES:
                 content = memoryview(stream.read())
                 _verify_checksum(content)
                 return content
@@ -151,6 +151,8 @@ def _arrays_of(record: Record) -> dict[str, AnyArray]:
             arrays[f"{field} 1"] = table.starts
             arrays[f"{field} 2"] = configs.choices
             arrays[f"{field} 3"] = first_occurrences(configs)
+    if record.configs.from_search is not None:
+        arrays["from_search"] = np.array([record.configs.from_search])
     return {name: array for name, array in arrays.items() if array is not None}
 
 
@@ -165,4 +167,6 @@ def _record_from(name: str, arrays: dict[str, AnyArray], measured_by: str | None
         if f"{field} 0" in arrays:
             table = OptionTable(arrays[f"{field} 0"], arrays[f"{field} 1"])
             record_fields[field] = Configs(table, arrays[f"{field} 2"], arrays[f"{field} 3"])
+    from_search = bool(arrays["from_search"][0]) if "from_search" in arrays else None
+    record_fields["configs"] = record_fields["configs"].marked_as_search(from_search)
     return Record(name, graph, measured_by=measured_by, **record_fields)

@@ -11,7 +11,7 @@ output and the input. The eight are the window's first six sizes, and the sum an
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,17 @@ class Configs:
     rows of `config_feat`.
 
     Indexing with a number, a slice or an array always gives a `Configs`. `np.asarray` gives the
-    dataset's own shape: `[configs, nodes, 18]` for layouts, and `[configs, 24]` for tiles.
+    dataset's own shape: `[configs, nodes, 18]` for layouts, and `[configs, 24]` for tiles. The 18
+    numbers are three layouts of 6 each, for a node's output and its two operands. The 24 are the
+    tile's sizes in three tensors, each as 6 sizes followed by their sum and their product.
 
     Attributes:
         choices: `[configs, columns]` indices into each column's `options`.
+        from_search: whether the configs come from a search that bred the fastest by measurement,
+            as the dataset's `default` collections do. Only then does a model read search signs
+            from them. It is False for configs from `from_choices`, until you say otherwise with
+            `marked_as_search`. It is None for a file or an array that does not say, and a model
+            then reads signs only if the configs look like one of the dataset's genetic searches.
 
     Examples:
         >>> import numpy as np
@@ -76,6 +83,7 @@ class Configs:
     choices: AnyArray
     # This is the result of `first_occurrences`, if it was stored with the configs in the cache.
     _first_occurrences: AnyArray | None = None
+    from_search: bool | None = False
 
     @staticmethod
     def from_choices(options: Sequence[ArrayLike], choices: ArrayLike) -> "Configs":
@@ -100,6 +108,21 @@ class Configs:
             )
         return with_table(table, indices)
 
+    def marked_as_search(self, from_search: bool | None = True) -> "Configs":
+        """Says how the configs were chosen, which decides whether a model reads search signs.
+
+        Mark them only if real measurements decided which configs were bred further. An option that
+        is common is then likely to be fast. That is not so among mutations of one config, nor in a
+        search that a model has guided.
+
+        Args:
+            from_search: the new value of the attribute `from_search`.
+
+        Returns:
+            The same configs with that mark. Indexing keeps it, and `Record.save` stores it.
+        """
+        return replace(self, from_search=from_search)
+
     @property
     def options(self) -> tuple[AnyArray, ...]:
         """For each column, its `[options, 18]` layouts or `[options, 24]` tile sizes."""
@@ -115,13 +138,16 @@ class Configs:
 
     def __getitem__(self, index: int | slice | ArrayLike) -> "Configs":
         if isinstance(index, slice):
-            return Configs(self._table, frozen(self.choices[index]))
+            return self._with_choices(self.choices[index])
         rows = np.atleast_1d(index)
         if rows.ndim > 1 or isinstance(index, tuple):
             raise IndexError("configs have one axis; index `choices` to select columns")
         if rows.size == 0:  # An empty list becomes an array of floats, which cannot be an index.
             return self[:0]
-        return Configs(self._table, frozen(self.choices[rows]))
+        return self._with_choices(self.choices[rows])
+
+    def _with_choices(self, choices: AnyArray) -> "Configs":
+        return Configs(self._table, frozen(choices), from_search=self.from_search)
 
     def __iter__(self) -> Iterator["Configs"]:
         return (self[index] for index in range(len(self)))
@@ -149,7 +175,8 @@ def configs_for(graph: Graph, configs: ConfigsLike, name: str = "configs") -> Co
     if not isinstance(configs, Configs):
         if graph.kind == "tile":
             return _from_tiles(_tile_rows(name, configs))
-        return _from_layouts(name, numbers(name, configs, ("configs", columns, LAYOUT_SLOTS)))
+        layouts = numbers(name, configs, ("configs", columns, LAYOUT_SLOTS))
+        return _from_layouts(name, layouts).marked_as_search(None)
     if configs.kind != graph.kind:
         raise InputError(f"these are {configs.kind} configs, but the graph takes {graph.kind}s.")
     if configs.choices.shape[1] != columns:
@@ -193,7 +220,7 @@ def merge_repeats(configs: Configs) -> tuple[Configs, NDArray[np.intp]]:
     distinct, inverse = numbered(firsts)
     if len(distinct) < len(choices):
         choices = choices[distinct]
-    return with_table(configs._table, choices), inverse
+    return with_table(configs._table, choices).marked_as_search(configs.from_search), inverse
 
 
 def fixed_sample(configs: Configs, count: int) -> Configs:
@@ -230,7 +257,10 @@ def concatenate(first: Configs, second: Configs) -> Configs:
     table = first._table.extended(second._table)
     new_option_numbers = table.find(second._table) - table.starts[second._table.columns]
     second_choices = new_option_numbers[_chosen_rows(second)]
-    return with_table(table, np.concatenate([first.choices, second_choices]))
+    joined = with_table(table, np.concatenate([first.choices, second_choices]))
+    # A few further configs, such as new measurements, do not change what the list as a whole is.
+    longer = first if len(first) >= len(second) else second
+    return joined.marked_as_search(longer.from_search)
 
 
 def with_table(table: OptionTable, choices: AnyArray) -> Configs:

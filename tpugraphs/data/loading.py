@@ -13,7 +13,7 @@ from tpugraphs.base.files import StrPath
 from tpugraphs.data.finding import RecordLocation, default_root, existing, find_files, folder_of
 from tpugraphs.data.formats import PROGRAM_SUFFIXES, records_in
 from tpugraphs.data.hlo.reading import PendingRecord, program_records
-from tpugraphs.data.record import Record, record_id
+from tpugraphs.data.record import Record, record_id, with_mark_of_collection
 
 RecordsLike = Record | StrPath | Iterable[Record | StrPath]
 
@@ -24,8 +24,8 @@ _HELD_OUT_SPLITS = ("valid", "test")
 def load(source: StrPath | Any) -> Record:
     """Reads one record, from a file or from a program in memory.
 
-    A bare program has no configs of its own, so it is given a fixed sample of its legal layouts.
-    Its calls are inlined.
+    HLO, StableHLO and lowered functions come without configs. Such a program is given a sample of
+    its legal layouts as configs, which is the same every time. Its calls of functions are inlined.
 
     Args:
         source: the path of an `.npz`, a `.pb`, an HLO text file or a StableHLO file; or a program
@@ -55,7 +55,7 @@ def load(source: StrPath | Any) -> Record:
     if path.is_dir():
         raise InputError(f"{path}: is a folder. Name one file in it, or use load_all.")
     with reading(path):
-        return replace(_only_record(records_in(path)), path=path)
+        return with_mark_of_collection(replace(_only_record(records_in(path)), path=path))
 
 
 def load_all(
@@ -205,7 +205,7 @@ class _Reader:
                 self._last_records = records_in(item.path)
                 self._last_path = item.path
             make_record = self._last_records[item.number]
-            return replace(make_record(), path=item.path)
+            return with_mark_of_collection(replace(make_record(), path=item.path))
 
 
 def _is_path(source: object) -> bool:

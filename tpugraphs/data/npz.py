@@ -51,6 +51,7 @@ _SHAPES: dict[str, Shape | None] = {
     "failed_config_feat": ("failed configs", TILE_FEATURES),
     "default_node_config_feat": (1, "configurable nodes", LAYOUT_SLOTS),
     "default_config_feat": (1, TILE_FEATURES),
+    "from_search": None,
     "format_version": (),
     "operands": ("operands", 2),
     NAMES: ("nodes", "bytes"),
@@ -98,7 +99,7 @@ def _checked(member: Member) -> Member:
     schema.check_size(member.key.removeprefix("failed_").removeprefix("default_"), member.shape)
     if not all(0 <= length <= schema.CHOICES for length in member.shape):
         raise InputError(f"{member.key} is damaged: its header gives the shape {member.shape}.")
-    if member.dtype.kind not in "iuf":
+    if member.dtype.kind not in ("biu" if member.key == "from_search" else "iuf"):
         raise InputError(f"{member.key} must hold numbers, not {member.dtype.name} values.")
     expected_shape = _SHAPES[member.key]
     has_no_edges = member.key == "edge_index" and 0 in member.shape
@@ -131,7 +132,7 @@ def _stream_layouts(member: Member) -> Configs:
         table, choices = tabulate_slots(_fortran_slots(member), configs, columns)
     else:
         table, choices = tabulate_rows(_row_blocks(member), configs, columns)
-    return with_table(table, choices)
+    return with_table(table, choices).marked_as_search(None)
 
 
 def _row_blocks(member: Member) -> Iterator[AnyArray]:

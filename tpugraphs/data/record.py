@@ -63,7 +63,8 @@ class Record:
         configs: its configs in the file's order, repeats included.
         runtimes: `[configs]` float64, which holds the dataset's nanoseconds exactly. NaN marks a
             config with no time. It is None if the record is unlabelled.
-        normalizers: `[configs]` times by which a tile kernel's runtimes are divided, or None.
+        normalizers: `[configs]` runtimes of a tile kernel with the compiler's default tile, or
+            None. Training and evaluation divide each runtime by its normalizer.
         path: the file that the record was read from, or None.
         measured_by: the device and software behind the runtimes. It is None in the dataset's files.
         noise: `[configs]` estimates of each runtime's relative error, or None.
@@ -119,6 +120,7 @@ class Record:
         id: str = "record",
         default_node_config_feat: ConfigsLike | None = None,
         default_config_feat: ConfigsLike | None = None,
+        from_search: ArrayLike | None = None,
         **extras: ArrayLike,
     ) -> Self:
         """Makes a record from arrays that are named as in the dataset's files.
@@ -133,7 +135,8 @@ class Record:
             edge_index: `[edges, 2]` rows of a consumer and the node that it consumes.
             node_config_ids: `[configurable nodes]`, the nodes whose layouts are chosen.
             node_config_feat: `[configs, configurable nodes, 18]` layouts, or a `Configs`.
-            node_splits: the boundaries between groups of computations.
+            node_splits: the node numbers at which the graph divides into groups of HLO
+                computations.
             config_feat: `[configs, 24]` tile sizes, or a `Configs`.
             config_runtime: `[configs]` times in any one unit, with 0 for a failed run. If they are
                 absent or all zero, the record is unlabelled.
@@ -146,6 +149,7 @@ class Record:
             id: the record's name.
             default_node_config_feat: the compiler's own layout config, as a list of one.
             default_config_feat: the compiler's own tile config, as a list of one.
+            from_search: True or False, to set `Configs.from_search` of the layout configs.
             **extras: further arrays of the graph, such as `dot_axes` or `node_names`.
 
         Returns:
@@ -176,6 +180,8 @@ class Record:
             **extras,
         )
         configs = _checked_configs(graph, features, key)
+        if from_search is not None:
+            configs = configs.marked_as_search(_checked_truth("from_search", from_search))
         count = len(configs)
         runtimes = None
         if config_runtime is not None and np.size(config_runtime):
@@ -223,9 +229,10 @@ class Record:
     def default_config(self) -> int | None:
         """The index of the compiler's own choice, or None if the configs do not tell.
 
-        A config that the file marks comes first. Otherwise it is config 0 of a tile kernel, or
-        config 0 of a program if that fixes no layout. Failing that, it is the config that was run
-        most often, and at least 10 times, since the dataset's labelled layout files repeat it.
+        If the file marks a config as the default, it is that one. Otherwise, in a tile record, it
+        is config 0. In a layout record it is config 0 if that config leaves every layout to the
+        compiler. Failing that, it is the config that occurs most often, provided that it occurs at
+        least 10 times, since the dataset's labelled layout files repeat the default.
         """
         if self.marked_default is not None:
             with_default_last = concatenate(self.configs, self.marked_default)
@@ -324,6 +331,13 @@ def _checked_configs(graph: Graph, features: ConfigsLike, name: str) -> Configs:
     return configs
 
 
+def _checked_truth(name: str, value: ArrayLike) -> bool:
+    array = np.asarray(value)
+    if array.shape or array.item() not in (True, False):
+        raise InputError(f"{name} must be True or False.")
+    return bool(array)
+
+
 def _checked_times(name: str, value: ArrayLike, count: int) -> Times:
     """Returns a read-only copy of `count` times, in which a failed run's 0 has become NaN."""
     times = numbers(name, value, (count,)).astype(np.float64)
@@ -407,6 +421,14 @@ def collection_of(record: Record) -> str | None:
     """Returns the collection that the record's id names, or None."""
     collection, _ = split_id(record.id)
     return collection
+
+
+def with_mark_of_collection(record: Record) -> Record:
+    """Marks the configs of a `default` collection as a search's, unless their file has said."""
+    is_default = (collection_of(record) or "").endswith(":default")
+    if not is_default or record.configs.from_search is not None:
+        return record
+    return replace(record, configs=record.configs.marked_as_search())
 
 
 def stem_of(record: Record) -> str:
@@ -499,6 +521,8 @@ def _added_arrays(record: Record, configs_key: str) -> dict[str, AnyArray]:
         arrays[f"failed_{configs_key}"] = np.asarray(record.failed)
     if record.marked_default is not None:
         arrays[f"default_{configs_key}"] = np.asarray(record.marked_default)
+    if record.kind == "layout" and record.configs.from_search is not None:
+        arrays["from_search"] = np.array(record.configs.from_search)
     if arrays:
         arrays["format_version"] = np.array(FORMAT_VERSION)
     return arrays

@@ -11,7 +11,8 @@ OPTIONS = np.hstack([ORDERS, np.full((6, 12), -1)])
 
 
 def configs_of(choices):
-    return merge_repeats(tg.Configs.from_choices([OPTIONS] * np.shape(choices)[1], choices))[0]
+    configs = tg.Configs.from_choices([OPTIONS] * np.shape(choices)[1], choices)
+    return merge_repeats(configs.marked_as_search())[0]
 
 
 def by_definition(choices):
@@ -54,7 +55,7 @@ def test_random_candidates_show_no_signs_even_if_they_favour_the_compilers_choic
     for seed in range(5):
         uniform = configs_of(np.random.default_rng(seed).integers(6, size=(count, columns)))
         for configs in (uniform, sample_configs(options, count, seed)):
-            assert not np.any(read_signs(configs)[:2])
+            assert not np.any(read_signs(configs.marked_as_search())[:2])
 
 
 def test_the_datasets_genetic_searches_are_told_from_its_random_ones(sample):
@@ -72,6 +73,6 @@ def test_the_dataset_s_tuner_ties_a_thousand_nodes_into_a_few_decisions(real):
 def test_an_option_that_is_listed_twice_has_the_same_signs_in_both_rows():
     choices = np.random.default_rng(0).choice(7, (200, 3), p=[0.7] + [0.05] * 6)
     twice = tg.Configs.from_choices([np.vstack([OPTIONS, OPTIONS[1]])] * 3, choices)
-    signs = np.reshape(read_signs(merge_repeats(twice)[0]), (3, 3, 7))
+    signs = np.reshape(read_signs(merge_repeats(twice.marked_as_search())[0]), (3, 3, 7))
     assert signs[..., 1].all()
     np.testing.assert_array_equal(signs[..., 6], signs[..., 1])

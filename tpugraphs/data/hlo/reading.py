@@ -215,7 +215,8 @@ def _layout_configs(runs: Sequence[protos.Run], columns: int) -> Configs:
     for numbering in numberings:
         layouts = [_layout_slots(serialised) for serialised in numbering]
         options.append(np.reshape(layouts, (-1, LAYOUT_SLOTS)))
-    return Configs.from_choices(options, np.reshape(choices, (len(runs), columns)))
+    configs = Configs.from_choices(options, np.reshape(choices, (len(runs), columns)))
+    return configs.marked_as_search(None)
 
 
 def _layout_slots(serialised: bytes) -> list[int]:

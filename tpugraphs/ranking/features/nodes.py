@@ -105,8 +105,10 @@ class Widths(NamedTuple):
         node: the last axis of `batch.nodes.values`.
         option: the last axis of `batch.options.values`.
         option_slots: the last axis of `batch.options.layouts`: 18 for layout, and 0 for tile.
-        terms: the last axis of `batch.options.terms`. It is 0 unless the recipe has `inputs.terms`.
-        pair: the last axis of `batch.nodes.pairs`. It is 0 unless the recipe has `inputs.pairs`.
+        terms: the last axis of `batch.options.terms`, which holds further cost terms, such as each
+            operand's padding. It is 0 unless the recipe has `inputs.terms`.
+        pair: the last axis of `batch.nodes.pairs`, which describes pairs of nodes between which a
+            tensor may have to be copied. It is 0 unless the recipe has `inputs.pairs`.
 
     Examples:
         >>> import tpugraphs as tg

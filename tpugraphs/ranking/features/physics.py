@@ -19,6 +19,7 @@ _LEAST_SHARE = 1e-7  # This keeps the log of a share finite.
 LAYOUT_VALUES = TENSORS_PER_NODE * (10 + len(_NAMED_ROLES) + 1) + 1
 WASTE_TERMS = 2  # One is for FLOPs, and one for bytes.
 PADDING_TERMS = TENSORS_PER_NODE * 4 + 1  # `padding_terms` lists them.
+OPERANDS_PADDING = [1, 2, 4, 5, 10, 11]  # These of its columns are the padding of an operand.
 
 
 def padding(minor: AnyArray, second: AnyArray, bits: AnyArray, is_vector: AnyArray) -> AnyArray:

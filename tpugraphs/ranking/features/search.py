@@ -3,6 +3,11 @@
 A genetic search passes on the options of fast configs. So a slow option stays as rare as the
 mutation that made it, and occurs in configs that are otherwise ordinary. A fast or harmless one
 becomes common, and occurs beside other changes. Candidates drawn at random hold no such news.
+
+Other candidates can be just as uneven, and then the signs are false. Among mutations of one slow
+config, its slow options are the common ones. So signs are read only where `Configs.from_search`
+says that measurements chose the candidates. If a file does not say, its configs must look like one
+of the dataset's searches in two ways that mutations of one config do not.
 """
 
 from typing import NamedTuple
@@ -44,7 +49,7 @@ class Signs(NamedTuple):
         return Signs(0 * self.rarity, 0 * self.novelty, self.weight)
 
 
-class _Decisions(NamedTuple):
+class Decisions(NamedTuple):
     """The independent choices that a search made.
 
     Columns that split the configs alike are one decision, whatever their options are. A decision's
@@ -69,7 +74,7 @@ def no_signs(configs: Configs) -> Signs:
 
 
 def come_from_a_search(candidates: Configs) -> bool:
-    """Says whether the candidates favour some options, as a genetic search's do."""
+    """Says whether the candidates have search signs."""
     if len(candidates) == 0:
         return False
     return bool(read_signs(distinct_sample(candidates)).rarity.any())
@@ -88,10 +93,10 @@ def read_signs(context: Configs, feature_version: int = FEATURE_VERSION) -> Sign
     """Returns the signs of each option of the context.
 
     The configs must be distinct, as `merge_repeats` leaves them. Their order has no effect. Rarity
-    and novelty are 0 unless the configs show a search, except in feature version 1.
+    and novelty are 0 unless the configs come from a search, and favour some options.
     """
     table = option_table(context)
-    decisions = _find_decisions(context)
+    decisions = find_decisions(context)
     outcome_counts = [np.bincount(outcomes) for outcomes in decisions.outcomes]
     rarity, novelty = _signs_of_outcomes(decisions.outcomes, outcome_counts)
 
@@ -105,16 +110,42 @@ def read_signs(context: Configs, feature_version: int = FEATURE_VERSION) -> Sign
         novelty=novelty[row_decisions, row_outcomes].astype(np.float32),
         weight=(1 / tied_columns).astype(np.float32),
     )
-    if feature_version == 1:
-        return signs
 
     # A random sample may well leave most nodes to the compiler, so only fixed layouts are compared.
-    fixed_counts = np.zeros(rarity.shape)
+    all_counts = np.zeros(rarity.shape)
     for decision, counts in enumerate(outcome_counts):
-        fixed_counts[decision, : len(counts)] = counts
+        all_counts[decision, : len(counts)] = counts
+    fixed_counts = all_counts.copy()
     is_free = (table.rows < 0).all(axis=1)
     fixed_counts[row_decisions[is_free], row_outcomes[is_free]] = 0
-    return signs if _are_uneven(fixed_counts) else signs.silenced()
+    if not _are_uneven(fixed_counts):
+        # Models of the first version were trained with the faint signs that chance gives.
+        return signs if feature_version == 1 else signs.silenced()
+    is_search = context.from_search
+    if is_search is None:
+        is_search = _look_bred(all_counts)
+    return signs if is_search else signs.silenced()
+
+
+def _look_bred(counts: AnyArray) -> bool:
+    """Says whether `[decisions, outcomes]` counts are a genetic search's, and not one config's.
+
+    Mutations of one config mostly keep each of its outcomes, and draw the other outcomes evenly. A
+    search has passed some of those others on, and has a decision in which none holds a majority.
+    """
+    commonest_first = -np.sort(-counts, axis=1)
+    has_open_decision = (2 * commonest_first[:, 0] < counts.sum(axis=1)).any()
+    return bool(has_open_decision and _are_uneven(commonest_first[:, 1:]))
+
+
+def count_decisions(sample: Configs) -> int:
+    """Returns how many independent choices vary among some distinct configs.
+
+    The dataset's tuner ties many nodes to one decision, so this is far less than their number. It
+    says how much a record can teach about other graphs. A tile kernel has one decision.
+    """
+    varying = np.count_nonzero(find_decisions(sample).outcomes.any(axis=1))
+    return min(int(varying), len(sample) - 1)
 
 
 def _signs_of_outcomes(
@@ -176,7 +207,7 @@ def signs_for(table: OptionTable, known: OptionTable, signs: Signs) -> Signs:
     )
 
 
-def _find_decisions(context: Configs) -> _Decisions:
+def find_decisions(context: Configs) -> Decisions:
     """Renumbers each column's options by first occurrence, which makes tied columns equal."""
     config_count = len(context)
     by_column = np.ascontiguousarray(context.choices.T)
@@ -195,7 +226,7 @@ def _find_decisions(context: Configs) -> _Decisions:
         outcome_of[taken_options] = np.arange(taken_count)
         choices[:] = outcome_of[choices]
     first_of_decision, decision_of_distinct = numbered(first_equal_rows(renumbered))
-    return _Decisions(
+    return Decisions(
         outcomes=renumbered[first_of_decision],
         of_columns=decision_of_distinct[distinct_of_column],
         option_outcomes=option_outcomes[distinct_of_column],

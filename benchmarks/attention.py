@@ -2,9 +2,9 @@
 
     python -m benchmarks.attention DATA WORK_FOLDER [--rule NAME]... [--signs]
 
-It trains a small network with and without attention, with three seeds each, on the graphs of
-`benchmarks.learning`. Their runtimes come from a rule of `benchmarks.rules`, and so say nothing
-about a TPU.
+It trains a small network with and without attention, with three seeds each. The graphs and the
+number of steps are those of `benchmarks.learning`. The runtimes come from a rule of
+`benchmarks.rules`, and so say nothing about a TPU.
 
 Search signs are features that say how the search treated each option. They tell the network much
 of what attention can, so they are off unless `--signs` is given. An interrupted run resumes.
@@ -23,7 +23,7 @@ from benchmarks.resuming import load_or_compute, work_folder
 from benchmarks.rules import RULES
 
 SEEDS = 3
-SMALL_NETWORK = {"width": 16, "layers": 1, "steps": 400}
+SMALL_NETWORK = {"width": 16, "layers": 1}
 STATED_TAUS = {"operands": "0.927", "unseen": "0.779"}  # The manual states these, by rule.
 
 

@@ -43,15 +43,16 @@ class Bench:
         self.moments = hosts.replicated(initial_optimiser_state(self.task.objective, self.weights))
 
     def samples(self, step=0):
-        return [sample for device in self.task.inputs(step) for sample in device.samples]
+        return [sample for device in self.task.draw(step) for sample in device.samples]
 
     def outcome(self, inputs=None, step=0):
         """Fills the table as a step would, but changes no weight."""
-        batch = self.task.lists(self.weights, inputs or self.task.inputs(step), step)
+        placed = self.task.placed(inputs or self.task.draw(step))
+        batch = self.task.lists(self.weights, placed, step)
         settings = self.recipe.training
         objective = RankingObjective(self.model.spec.network, settings.loss, 0.1, settings.dropout)
         (loss, scored), gradients = _gradients(objective, self.weights, batch, jax.random.key(0))
-        where = batch.where if isinstance(batch.where, np.ndarray) else local_rows(batch.where)
+        where = local_rows(batch.where)
         lists = [
             row[kept]
             for row, kept in zip(local_rows(scored.scores).mean(axis=1), where, strict=True)

@@ -23,7 +23,7 @@ from tpugraphs.gnn.optimising import StepResult
 from tpugraphs.gnn.weights import Weights
 from tpugraphs.ranking.models.model import scoring_of
 from tpugraphs.ranking.sharing.states import Chunker, dense_states
-from tpugraphs.ranking.training.task import DeviceInput, RankingTask
+from tpugraphs.ranking.training.task import RankingTask, StepInputs
 
 WIDE = {"width": 146, "attention": True}  # This gives about as many weights as the peer has.
 
@@ -80,9 +80,9 @@ def train(paths: list[str], overrides: dict[str, Any]) -> dict[str, float]:
     real_step = RankingTask.step
 
     def counting_step(
-        task: RankingTask, weights: Weights, moments: Any, inputs: list[DeviceInput], step: int
+        task: RankingTask, weights: Weights, moments: Any, inputs: StepInputs, step: int
     ) -> StepResult:
-        pairs_by_step.append(sum(int(device.lists.where.sum()) for device in inputs))
+        pairs_by_step.append(sum(int(device.lists.where.sum()) for device in inputs.by_device))
         return real_step(task, weights, moments, inputs, step)
 
     with patch.object(RankingTask, "step", counting_step):

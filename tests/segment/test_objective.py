@@ -99,7 +99,7 @@ def test_a_fresh_table_gives_plain_gst(readout, prune):
     historical.task.counts.clear()
     found = historical.outcome(step=1)
     assert set(historical.task.counts) == {"hits", "age"}
-    assert_same_outcome(found, plain.outcome(historical.task.inputs(1)))
+    assert_same_outcome(found, plain.outcome(historical.task.draw(1)))
     assert "hits" not in plain.task.counts
 
 

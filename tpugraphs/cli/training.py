@@ -79,17 +79,36 @@ def _report_ranking_model(model: "tg.CostModel", out: Path, as_json: bool) -> No
 
     kept_step = model.spec.provenance["step"]
     log = read_log(out)
-    kept = next(line for line in log if line["step"] == kept_step)
     last = log[-1]
+    kept = _line_of_step(log, kept_step)
     if as_json:
         print_json({"model": str(out), "kind": model.kind, "steps": last["step"], "kept": kept})
         return
+    weights = "the starting weights, which no later ones beat"
+    if kept_step:
+        weights = f"the weights of step {kept_step} of {last['step']}, with loss {kept['loss']:.3f}"
     tau = kept.get("valid_kendall_tau")
     validation = "" if tau is None else f" and validation tau {tau:.3f}"
-    print_text(
-        f"Saved a {model.kind} model to {out}, after {last['seconds']:.0f} s: the weights of step "
-        f"{kept_step} of {last['step']}, with loss {kept['loss']:.3f}{validation}."
-    )
+    if tau is not None and not kept_step:
+        validation = f", with validation tau {tau:.3f}"
+    saved = f"Saved a {model.kind} model to {out}, after {last['seconds']:.0f} s"
+    print_text(f"{saved}: {weights}{validation}.")
+    if tau is not None:
+        print_text(
+            "That tau is of a sample of each graph's distinct configs, each at its fastest run. "
+            "`evaluate` scores every run in the file, so its tau differs a little."
+        )
+
+
+def _line_of_step(log: list[dict[str, float]], step: int) -> dict[str, Any]:
+    """Returns a step's line of the log. That of the start is made from the validations'."""
+    if step:
+        return next(line for line in log if line["step"] == step)
+    start: dict[str, Any] = {"step": 0, "loss": None}
+    for line in log:
+        for name in filter(lambda name: name.startswith("start_"), line):
+            start[name.removeprefix("start_")] = line[name]
+    return start
 
 
 def crossval(

@@ -127,12 +127,13 @@ def local_streams(streams: int) -> list[list[int]]:
 def sharded(by_device: Sequence[_Tree]) -> _Tree:
     """Joins a tree for each local device into one tree whose arrays span all devices.
 
-    The trees must have equal shapes. Their arrays are joined along the first axis.
+    The trees must have equal shapes. Their arrays are joined along the first axis. No other process
+    takes part, so any thread may call it.
     """
-    if jax.device_count() == 1:
-        return by_device[0]
-    local_tree = jax.tree.map(lambda *parts: np.concatenate(parts), *by_device)
     sharding = NamedSharding(device_mesh(), SHARDED)
+    if jax.device_count() == 1:
+        return jax.device_put(by_device[0], sharding)
+    local_tree = jax.tree.map(lambda *parts: np.concatenate(parts), *by_device)
     return jax.make_array_from_process_local_data(sharding, local_tree)
 
 

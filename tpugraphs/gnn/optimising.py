@@ -12,7 +12,7 @@ from jax import Array
 
 from tpugraphs.gnn.weights import Weights
 
-_FAST_RATE_FACTOR = 100  # The `Overall` weights cannot overfit, so they learn this much faster.
+_FAST_RATE_FACTOR = 100  # The `Overall` weights are few, so they learn this much faster.
 
 
 class Objective(Protocol):
@@ -28,6 +28,9 @@ class Objective(Protocol):
     def gradients(self, weights: Weights, batch: Any, key: Array) -> tuple[Any, Weights]:
         """Returns `((loss, any other outputs), the gradients of the trainable weights)`."""
 
+    def departures(self, weights: Weights) -> Weights:
+        """Returns how far each weight that has a prior lies from that prior's centre."""
+
 
 class Rates(NamedTuple):
     """The optimiser's hyperparameters for one step.
@@ -41,12 +44,16 @@ class Rates(NamedTuple):
         clip_norm: the global norm to which larger gradients are scaled down.
         holds_unused: whether a weight whose gradient is all zero stays as it is. Otherwise
             momentum and decay still move it.
+        prior_decay: a decoupled weight decay towards the centre of the objective's prior. Adam's
+            steps are about as long as the learning rate at most, so no weight settles further
+            from the centre than one over this. It gets that far only if all batches agree.
     """
 
     learning_rate: float
     weight_decay: float
     clip_norm: float
     holds_unused: bool = False
+    prior_decay: float = 0.0
 
 
 class StepResult(NamedTuple):
@@ -102,6 +109,9 @@ def update(
     (loss, outputs), gradients = objective.gradients(weights, batch, key)
     trainable = objective.trainable(weights)
     changes, moments = _optimiser(rates, objective.fast).update(gradients, moments, trainable)
+    for name, departure in objective.departures(trainable).items():
+        rate = rates.learning_rate * (_FAST_RATE_FACTOR if name in objective.fast else 1)
+        changes[name] -= jnp.minimum(rate * rates.prior_decay, 1) * (departure + changes[name])
 
     applied_changes = {}
     for name, change in changes.items():

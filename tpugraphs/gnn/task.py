@@ -50,6 +50,7 @@ class Task(ABC, Generic[Model]):
         validate_every: the number of steps between validations.
         checkpoint_every: the number of steps between checkpoints.
         is_shared: whether every process of the job takes part in each step.
+        validates_start: whether the starting weights compete with the trained ones in validation.
         counts: by name, the task's tallies since the last step, which the log adds up.
     """
 
@@ -59,6 +60,7 @@ class Task(ABC, Generic[Model]):
     validate_every: int
     checkpoint_every: int
     is_shared: bool = False
+    validates_start: bool = False
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @abstractmethod

@@ -9,7 +9,9 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from jax import Array
 
 from tpugraphs.base.errors import DivergenceError
 from tpugraphs.base.progress import progress_bar
@@ -25,10 +27,27 @@ from tpugraphs.gnn.weights import default_jax_settings
 Callback = Callable[[LogLine, Any], bool | None]
 
 _STEPS_PER_LOG_LINE = 20
+# The host hands the device this many further steps before it asks for a step's loss. So the device
+# need not stand idle while the host prepares the next.
+_STEPS_AHEAD = 2
 _MOST_WORKERS = 4  # Each thread that builds inputs keeps a step's graphs in memory.
 _SPARE_STEPS = 2  # Steps are queued beyond one for each worker, so that no worker stands idle.
 _Inputs = TypeVar("_Inputs")
 _log = logging.getLogger(__name__)
+
+
+class _RunningStep(NamedTuple):
+    """A step that has been handed to the device, and whose results have not been looked at.
+
+    Attributes:
+        before: the weights that it starts from, and whose loss it gives.
+        counts: its tallies for the log, or None for the extra step at the end of a run.
+    """
+
+    before: Snapshot
+    loss: Array
+    gradient_norm: Array
+    counts: dict[str, float] | None
 
 
 class Trainer(Generic[Model]):
@@ -51,6 +70,8 @@ class Trainer(Generic[Model]):
         if task.is_shared:
             state.weights, state.moments = hosts.replicated((state.weights, state.moments))
         self._state = state
+        self._running: deque[_RunningStep] = deque()
+        self._start_figures: dict[str, float] = {}
 
     @default_jax_settings()
     def run(self, progress: bool, callback: Callback | None = None) -> Model:
@@ -77,20 +98,24 @@ class Trainer(Generic[Model]):
             closing(self._metrics),
         ):
             bar_id = bar.add_task("Training", total=task.steps, completed=state.step)
+            self._validate_start()
             for inputs, waited_seconds in batches:
                 result = task.step(state.weights, state.moments, inputs, state.step)
-                loss = float(result.loss)
-                gradient_norm = float(result.gradient_norm)
-                if not math.isfinite(loss + gradient_norm):
-                    raise self._divergence()
-                state.last_finite = Snapshot(state.weights, state.step)
-                if state.step == last_step:
+                is_extra = state.step == last_step
+                counts = None if is_extra else {"waited_seconds": waited_seconds, **task.counts}
+                task.counts.clear()
+                before = Snapshot(state.weights, state.step)
+                self._running.append(
+                    _RunningStep(before, result.loss, result.gradient_norm, counts)
+                )
+                if is_extra:
                     break
 
                 state.step += 1
                 state.weights = result.weights
                 state.moments = result.moments
-                line = self._report(loss, gradient_norm, waited_seconds)
+                self._finish_steps(but=_STEPS_AHEAD)
+                line = self._report()
                 if line:
                     bar.update(bar_id, description=f"Training, loss {line['loss']:.3f}")
                     if callback and self._is_told_to_stop(callback, line):
@@ -98,8 +123,37 @@ class Trainer(Generic[Model]):
                 bar.advance(bar_id)
                 is_due = state.step % task.checkpoint_every == 0 and state.step < task.steps
                 self._save_or_stop(interrupts, is_due=is_due)
+            self._finish_steps()
             self._save_or_stop(interrupts, is_due=False)
+
+        if state.best and state.best.step == 0:
+            _log.warning(
+                "No trained weights did as well on the validation records as the starting weights, "
+                "so the starting weights are kept. The log has the figures of both."
+            )
         return task.model(state.best or state.last_finite)
+
+    def _validate_start(self) -> None:
+        """Judges the starting weights, which a new run keeps unless it finds better ones."""
+        if not self._task.validates_start:
+            return
+        if self._state.step == 0:
+            figures = self._validate(self._state.last_finite)
+        else:  # They are in the checkpoint if they are still the best. The log needs their figures.
+            _, figures = self._task.validate(Snapshot(self._task.initial_weights(), 0))
+        self._start_figures = {f"start_{name}": value for name, value in figures.items()}
+
+    def _finish_steps(self, but: int = 0) -> None:
+        """Waits for all running steps but the latest few, and checks and logs their losses."""
+        while len(self._running) > but:
+            step = self._running.popleft()
+            loss = float(step.loss)
+            gradient_norm = float(step.gradient_norm)
+            if not math.isfinite(loss + gradient_norm):
+                raise self._divergence(step.before.step + 1)
+            self._state.last_finite = step.before
+            if step.counts is not None:
+                self._metrics.add_step(loss=loss, gradient_norm=gradient_norm, **step.counts)
 
     def _is_told_to_stop(self, callback: Callback, line: LogLine) -> bool:
         """Calls the callback, and says whether it asked to stop in any process."""
@@ -114,29 +168,30 @@ class Trainer(Generic[Model]):
         is_stopping = interrupts.pending()
         step = self._state.step
         if (is_due or is_stopping) and step not in self._checkpoints.steps():
+            self._finish_steps()
             self._checkpoints.save(self._state, self._task, self._metrics)
         if is_stopping:
             advice = "To go on, repeat the command with --resume (in Python, resume=True)."
             _log.warning("Stopped and saved at step %d. %s", step, advice)
             interrupts.stop()
 
-    def _report(self, loss: float, gradient_norm: float, waited_seconds: float) -> LogLine | None:
-        """Adds a step to the log, and validates if that is due. Returns any line that it wrote."""
+    def _report(self) -> LogLine | None:
+        """Validates and writes a line of the log, if those are due. Returns any such line."""
         task = self._task
         step = self._state.step
-        self._metrics.add_step(
-            loss=loss, gradient_norm=gradient_norm, waited_seconds=waited_seconds, **task.counts
-        )
-        task.counts.clear()
+        validates = step == task.steps or step % task.validate_every == 0
+        logs = step == task.steps or step % _STEPS_PER_LOG_LINE == 0
+        if not validates and not logs:
+            return None
 
-        is_last = step == task.steps
-        figures = {}
-        if is_last or step % task.validate_every == 0:
-            figures = self._validate(Snapshot(self._state.weights, step))
-        if figures or is_last or step % _STEPS_PER_LOG_LINE == 0:
-            learning_rate = task.rates(step - 1).learning_rate
-            return self._metrics.write(step, learning_rate=learning_rate, **figures)
-        return None
+        self._finish_steps()
+        figures = self._validate(Snapshot(self._state.weights, step)) if validates else {}
+        if figures:
+            figures |= self._start_figures
+        elif not logs:
+            return None
+        learning_rate = task.rates(step - 1).learning_rate
+        return self._metrics.write(step, learning_rate=learning_rate, **figures)
 
     def _validate(self, candidate: Snapshot) -> dict[str, float]:
         """Returns the candidate's validation figures, and keeps it if it is the best so far."""
@@ -146,16 +201,22 @@ class Trainer(Generic[Model]):
             self._state.best = candidate._replace(error=error)
         return figures
 
-    def _divergence(self) -> DivergenceError:
+    def _divergence(self, step: int) -> DivergenceError:
         """Returns the error for a loss that is not finite, with the best model before it."""
         state = self._state
         self._validate(state.last_finite)
         kept = state.best or state.last_finite
         return DivergenceError(
-            f"the loss stopped being finite at step {state.step + 1}, so training stopped and kept "
+            f"the loss stopped being finite at step {step}, so training stopped and kept "
             f"the weights of step {kept.step}. Try a lower training.learning_rate.",
             self._task.model(kept),
         )
+
+
+def prefetch_workers() -> int:
+    """Returns how many threads build inputs. Half of the cores are left to the steps themselves."""
+    half_of_cores = (os.cpu_count() or 1) // 2
+    return min(max(half_of_cores, 1), _MOST_WORKERS)
 
 
 def prefetched(
@@ -163,10 +224,9 @@ def prefetched(
 ) -> Generator[tuple[_Inputs, float], None, None]:
     """Yields `build(step)` for each step, with the seconds that were spent waiting for it.
 
-    Threads build a few steps in advance. Half of the cores are left to the steps themselves.
+    Threads build a few steps in advance.
     """
-    half_of_cores = (os.cpu_count() or 1) // 2
-    workers = min(max(half_of_cores, 1), _MOST_WORKERS)
+    workers = prefetch_workers()
     pool = ThreadPoolExecutor(workers, thread_name_prefix="tpugraphs-batches")
     queue: deque[Future[_Inputs]] = deque()
     try:

@@ -40,7 +40,7 @@ def test_padding_changes_no_gradient(records, monkeypatch):
 
     bench = Bench(records, dropout=0.3)
     usual = bench.outcome()
-    monkeypatch.setattr("tpugraphs.ranking.training.task.bucket_sizes", doubled)
+    monkeypatch.setattr("tpugraphs.ranking.training.shapes.bucket_sizes", doubled)
     longer = bench.recipe.changed("training", configs_per_graph=50)
     padded = DeviceInput(bench.samples(), build_lists(bench.samples(), longer))
     assert_same_outcome(bench.outcome([padded]), usual)

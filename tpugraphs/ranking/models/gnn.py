@@ -16,6 +16,7 @@ The names of the modules' attributes are those of the stored weights.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -23,8 +24,15 @@ from tpugraphs.gnn.layers import MessagePassing, Overall, Standardiser, aggregat
 from tpugraphs.gnn.messages import Messages
 from tpugraphs.gnn.weights import Weights
 from tpugraphs.ranking.features.nodes import FIRST_AXIS_TOKEN, OptionFeatures, Widths
+from tpugraphs.ranking.features.physics import OPERANDS_PADDING
 from tpugraphs.ranking.models.copies import DISAGREEMENTS, Copies, Ends
-from tpugraphs.ranking.models.layers import Context, CrossConfigAttention, Embedding, TermAttention
+from tpugraphs.ranking.models.layers import (
+    Context,
+    CrossConfigAttention,
+    Embedding,
+    TermAttention,
+    exponents_of,
+)
 from tpugraphs.ranking.models.network import ModelSettings
 from tpugraphs.ranking.sharing.batch import Batch, States
 
@@ -45,6 +53,16 @@ _NODE_TERMS = 6
 _COPY_WEIGHT = 0.1  # Of two fixed layouts whose most minor axes differ.
 _UNPROVEN_COPY_WEIGHT = 0.01  # Other disagreements start small, for data to raise any that matter.
 _TILE_TERM_WEIGHT = 10.0
+# The padding of operands misleads on the sample's programs. So its terms start at this logarithm of
+# their overall weight, where they hardly change the order of configs. All others start at 0.
+_OPERANDS_PADDING_LOG_WEIGHT = -3.0
+_STARTING_AT_ZERO = {
+    "copies.overall",
+    "costs.factors.bias",
+    "costs.factors.kernel",
+    "further.factors.bias",
+    "further.factors.kernel",
+}
 
 
 class Embedded(NamedTuple):
@@ -252,7 +270,7 @@ class FurtherCosts(nnx.Module):
         zeros = nnx.initializers.zeros
         self.factors = nnx.Linear(width, len(weights), kernel_init=zeros, rngs=rngs)
         # The free cost has no overall weight: if it grew fast, it would learn graphs by heart.
-        self.overall = Overall(jnp.zeros(_NODE_TERMS - 1 + len(weights)))
+        self.overall = Overall(_starting_log_weights(widths))
 
     def __call__(
         self, node_costs: NodeCosts, hidden: Array, terms: Array, sizes: Array, further_terms: Array
@@ -267,6 +285,35 @@ class FurtherCosts(nnx.Module):
         further_costs *= _positive_factors(self.factors(hidden))
         usual_costs = node_costs(hidden, terms * term_weights, sizes * size_weight)
         return usual_costs + further_costs.sum(axis=1)
+
+
+def _starting_log_weights(widths: Widths) -> Array:
+    """Returns where `FurtherCosts.overall` starts, which is also the centre of its prior."""
+    of_copies = np.zeros(DISAGREEMENTS if widths.pair else 0)
+    of_terms = np.zeros(widths.terms)
+    is_layout = widths.option_slots > 0
+    if is_layout and widths.terms:
+        of_terms[OPERANDS_PADDING] = _OPERANDS_PADDING_LOG_WEIGHT
+    return jnp.concatenate([jnp.zeros(_NODE_TERMS - 1), of_copies, of_terms], dtype=jnp.float32)
+
+
+def departures(weights: Weights, widths: Widths) -> Weights:
+    """Returns how far the weights lie from the untrained costs, which are their prior.
+
+    Only a network with `FurtherCosts` has this prior. Its terms overlap, and a few programs can be
+    fitted as well by the wrong ones. Adam moves an overall weight at full pace however slight its
+    gradient is, so without a prior one term ends up thousands of times too heavy. That is usually
+    the size, which can tell any two fixed layouts apart.
+
+    Every change to the untrained costs goes through the weights that are named here.
+    """
+    if "further.overall" not in weights:
+        return {}
+    by_name = {name: weights[name] for name in weights.keys() & _STARTING_AT_ZERO}
+    by_name["further.overall"] = weights["further.overall"] - _starting_log_weights(widths)
+    if "term_attention.overall" in weights:
+        by_name["term_attention.overall"] = exponents_of(weights["term_attention.overall"])
+    return by_name
 
 
 def _positive_factors(gates: Array) -> Array:

@@ -100,12 +100,14 @@ class Dropout(NamedTuple):
 class Context:
     """Gives a network what lies outside a state: means over the other configs, and dropout.
 
-    A network gets a new context in each call, and must use it in the same order every time. Only a
-    test of a layer needs to make one.
+    A network gets a new `Context` in each call. It must call the context's methods in the same
+    order every time, because saved means are matched to the calls by their order. You need to make
+    a `Context` yourself only to test a layer.
 
     Args:
         nodes: the number of nodes in the batch.
-        known: the results for the first calls of `mean_over_configs`, where those are fixed.
+        known: means that were computed earlier, which the first calls of `mean_over_configs` return
+            in order. Any further calls compute their means from the batch.
         dropout: the rate and the random key in training, and otherwise None.
 
     Attributes:
@@ -323,10 +325,15 @@ class TermAttention(nnx.Module):
         ratios = (terms + _EPSILON) / (mean_terms + _EPSILON)
         ratios = jnp.clip(ratios, 1 / _RAREST_ONE_IN, _RAREST_ONE_IN)
 
-        ratio_exponents, distance_exponents = _EXPONENT_PACE * self.overall[...]
+        ratio_exponents, distance_exponents = exponents_of(self.overall[...])
         log_ratios = jax.lax.stop_gradient(jnp.log(ratios))
         log_distances = jax.lax.stop_gradient(jnp.log(distances))
         return terms * jnp.exp(ratio_exponents * log_ratios + distance_exponents * log_distances)
+
+
+def exponents_of(overall: Array) -> Array:
+    """Returns the exponents that the weights of a `TermAttention` stand for."""
+    return _EXPONENT_PACE * overall
 
 
 def _mean_square(rows: Array) -> Array:

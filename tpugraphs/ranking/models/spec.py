@@ -55,6 +55,7 @@ def merged(members: Sequence[ModelSpec]) -> ModelSpec | None:
     for key in ("trained_on", "measured_by", "graphs"):
         items = {item for member in members for item in member.provenance.get(key, [])}
         provenance[key] = sorted(items)
+    provenance["decisions"] = max(member.provenance.get("decisions", 0) for member in members)
     provenance["segments"] = {"when": _cuts_when(members[0])}
     model = members[0].model.model_copy(update={"members": member_count})
     # Members that cut graphs into segments only to fit in memory may do so at different sizes. The
@@ -92,6 +93,7 @@ class _Provenance(BaseModel):
     trained_on: list[str] = []
     measured_by: list[str] = []
     graphs: list[str] = []
+    decisions: int = 0
     segments: dict[str, str | float] = {}
 
 

@@ -14,7 +14,7 @@ from tpugraphs.base.parts import Part
 from tpugraphs.gnn.hosts import REPLICATED, SHARDED, device_mesh
 from tpugraphs.gnn.layers import Overall, gather, sum_into
 from tpugraphs.gnn.weights import Weights
-from tpugraphs.ranking.models.gnn import without_free_cost
+from tpugraphs.ranking.models.gnn import departures, without_free_cost
 from tpugraphs.ranking.models.layers import Dropout
 from tpugraphs.ranking.models.network import PureNetwork
 from tpugraphs.ranking.training.sampling import Lists
@@ -51,6 +51,12 @@ class RankingObjective:
     def trainable(self, weights: Weights) -> Weights:
         """Returns those of the weights that the optimiser changes."""
         return self.network.trainable(weights)
+
+    def departures(self, weights: Weights) -> Weights:
+        """Returns how far the built-in network's weights lie from its untrained costs."""
+        if not self.network.settings.network.is_built_in:
+            return {}
+        return departures(weights, self.network.widths)
 
     def gradients(
         self, weights: Weights, lists: Lists, key: Array

@@ -37,14 +37,15 @@ class TrainingSettings(Settings):
     dropout: float = Field(ge=0, lt=1)
     sign_dropout: float = Field(ge=0, le=1)
     free_cost: bool
+    prior: float = Field(ge=0)
     failures: bool
     learning_rate: float = Field(gt=0)
     warmup: float = Field(ge=0, lt=1)
     cosine: bool
     weight_decay: float = Field(ge=0)
     clip_norm: float = Field(gt=0)
-    memory_mib: float = Field(gt=0)
-    records_mib: float = Field(ge=0)
+    memory_mib: Annotated[float, Field(gt=0)] | Literal["auto"]
+    records_mib: Annotated[float, Field(ge=0)] | Literal["auto"]
     checkpoint_every: int = Field(ge=1)
 
 
@@ -93,11 +94,14 @@ class Recipe(Settings):
     def continuing(self, begun: Mapping[str, Any] | None) -> "Recipe":
         """Returns the recipe with which to resume a run whose stored settings are `begun`.
 
-        A run that began before a setting existed goes on as it was done then.
+        A run that began before a setting existed goes on as it was done then. One whose memory
+        is "auto" keeps the memory that it began with, since that decides the length of its lists.
         """
         if not begun:
             return self
         recipe = self
+        if self.training.memory_mib == "auto":
+            recipe = recipe.changed("training", memory_mib=begun["training.memory_mib"])
         for key, value in pinned_settings(begun).items():
             section, name = key.split(".")
             recipe = recipe.changed(section, **{name: value})

@@ -1,5 +1,6 @@
 """Checks records before training starts, and keeps only a few of them in memory at once."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.base.errors import InputError, first_few, warn
 from tpugraphs.base.progress import tracked
+from tpugraphs.data.cache import SMALLEST_MAPPED_BYTES
 from tpugraphs.data.configs import Configs, concatenate, first_occurrences, option_table
 from tpugraphs.data.graph import Graph
 from tpugraphs.data.hlo.reading import PendingRecord
@@ -18,9 +20,10 @@ from tpugraphs.data.loading import LazyRecords, each_record
 from tpugraphs.data.record import Record, name_of, program_of, record_checksum
 from tpugraphs.data.schema import Kind
 from tpugraphs.gnn import hosts
-from tpugraphs.ranking.features.search import Signs, distinct_sample, read_signs
+from tpugraphs.ranking.features.search import Signs, count_decisions, distinct_sample, read_signs
 
 _FAILURE_SLOWDOWN = 2  # A failed run counts as this many times slower than the slowest run.
+_CONFIGS_TO_COUNT_DECISIONS = 512  # A choice that varies in none of so many teaches little.
 _BYTES_PER_CONFIG = 40  # This roughly covers a config's times and its row number.
 _BYTES_PER_RECORD = 10_000  # This roughly covers the Python objects around a record's arrays.
 
@@ -67,6 +70,11 @@ class MeasuredConfigs:
         self.record = record
         self.targets = fastest[self._rows]
         self.size_bytes = _estimated_bytes(record)
+
+    @property
+    def may_be_mapped(self) -> bool:
+        """Whether the record is large enough to be mapped from its file in the cache."""
+        return self.size_bytes >= SMALLEST_MAPPED_BYTES
 
     def signs(self, feature_version: int) -> Signs:
         """Returns the record's search signs.
@@ -118,6 +126,7 @@ def with_failures_last(read: PendingRecord) -> Record:
         return record
     failure_targets = np.full(len(record.failed), _FAILURE_SLOWDOWN * np.nanmax(record.targets))
     configs = concatenate(record.configs, record.failed)
+    configs = configs.marked_as_search(record.configs.from_search)
     targets = np.concatenate([record.targets, failure_targets])
     return Record(record.id, record.graph, configs, targets, path=record.path)
 
@@ -134,23 +143,34 @@ class RecordCache:
         self._limit_bytes = limit_bytes
         self._held: OrderedDict[int, MeasuredConfigs] = OrderedDict()
         self._held_bytes = 0
+        self._mapped = 0
         self._lock = threading.Lock()
+        # A record is read under a lock of its own, so that other threads can go on meanwhile.
+        self._reading_locks = [threading.Lock() for _ in readers]
+        # A large record is mapped from the cache, which keeps a file open.
+        self._most_mapped = os.sysconf("SC_OPEN_MAX") // 3
 
     def __len__(self) -> int:
         return len(self._readers)
 
     def __getitem__(self, index: int) -> MeasuredConfigs:
-        with self._lock:
-            if index not in self._held:
-                read = self._readers[index]
-                self._held[index] = MeasuredConfigs(read())
-                self._held_bytes += self._held[index].size_bytes
+        with self._reading_locks[index]:
+            with self._lock:
+                if index in self._held:
+                    self._held.move_to_end(index)
+                    return self._held[index]
+            measured = MeasuredConfigs(self._readers[index]())
+            with self._lock:
+                self._held[index] = measured
+                self._held_bytes += measured.size_bytes
+                self._mapped += measured.may_be_mapped
                 while self._is_over_limit():
                     self._drop_least_recent()
-            self._held.move_to_end(index)
-            return self._held[index]
+            return measured
 
     def _is_over_limit(self) -> bool:
+        if self._mapped > self._most_mapped:
+            return True
         if self._held_bytes <= self._limit_bytes:  # This saves the search for the largest.
             return False
         largest_bytes = max(measured.size_bytes for measured in self._held.values())
@@ -159,6 +179,7 @@ class RecordCache:
     def _drop_least_recent(self) -> None:
         _, dropped = self._held.popitem(last=False)
         self._held_bytes -= dropped.size_bytes
+        self._mapped -= dropped.may_be_mapped
 
 
 class RecordSummary(NamedTuple):
@@ -172,6 +193,7 @@ class RecordSummary(NamedTuple):
         extras: the names of the optional arrays in its `Graph.extras`.
         measured_by: the device and software behind its runtimes.
         measured: the number of distinct configs that have a runtime.
+        decisions: the number of independent choices that vary among its configs.
         checksum: the checksum of the whole record.
         graph_checksum: the checksum of its graph alone.
         read: reads the whole record again.
@@ -184,6 +206,7 @@ class RecordSummary(NamedTuple):
     extras: list[str]
     measured_by: str
     measured: int
+    decisions: int
     checksum: str
     graph_checksum: str
     read: PendingRecord
@@ -237,6 +260,11 @@ def check_records(
     return summaries
 
 
+def has_order_to_learn(record: Record) -> bool:
+    """Says whether `check_records` would keep the record."""
+    return not isinstance(_summary_or_reason(record), str)
+
+
 def _require_one_kind(summaries: Sequence[RecordSummary]) -> None:
     for other in summaries[1:]:
         first = summaries[0]
@@ -264,9 +292,11 @@ def _summary_or_reason(record: Record) -> dict[str, Any] | str:
     name = name_of(record)
     if record.targets is None:
         return f"{name} has no runtimes"
-    targets = MeasuredConfigs(record).targets
+    measured = MeasuredConfigs(record)
+    targets = measured.targets
     if len(np.unique(targets)) < 2:
         return f"{name} has no two configs with different runtimes"
+    sample = measured.sample(_CONFIGS_TO_COUNT_DECISIONS, np.random.default_rng(0))
     return {
         "id": record.id,
         "name": name,
@@ -275,6 +305,7 @@ def _summary_or_reason(record: Record) -> dict[str, Any] | str:
         "extras": list(record.graph.extras),
         "measured_by": record.measured_by or "not stated (the dataset: TPU v3)",
         "measured": len(targets),
+        "decisions": count_decisions(sample.configs),
         "checksum": record_checksum(record),
         "graph_checksum": record.graph.checksum,
     }

@@ -28,6 +28,7 @@ from tpugraphs.ranking.features.nodes import user_features
 from tpugraphs.ranking.features.settings import Feature
 from tpugraphs.ranking.models.model import CostModel, weights_checksum
 from tpugraphs.ranking.models.network import Network
+from tpugraphs.ranking.training.memory import with_memory_settled
 from tpugraphs.ranking.training.recipe import Recipe, read_recipe, stated_settings, with_full_keys
 from tpugraphs.ranking.training.records import RecordSummary, check_records
 from tpugraphs.ranking.training.task import RankingTask
@@ -67,11 +68,12 @@ def train(
     then this function in the same way on each.
 
     Args:
-        records: records, files or folders, all layout or all tile. Of a folder that holds
-            splits, `valid/` is validated on and `test/` is left alone.
+        records: records, files or folders, all layout or all tile. If a folder holds the dataset's
+            splits, `valid/` is used for validation, and `test/` is not used.
         recipe: the settings, as a named recipe or a TOML file. `configs/layout.toml` explains every
-            key. The default is "layout" or "tile", whichever the records are. With `init` and up to
-            1,024 measured configs in all it is "adapt", with 1.5 steps a config and at most 300.
+            key. The default is "layout" or "tile", whichever the records are. If `init` is given
+            and the records have at most 1,024 measured configs in all, the default is "adapt"
+            instead. That trains for 1.5 steps per config, up to 300 steps.
         network: replaces the recipe's network. It is a `Network` class or its name: a built-in
             one, `module:name` or `file.py:name`.
         loss: replaces the recipe's loss. It is a `Loss`, or a name as for `network`.
@@ -80,7 +82,8 @@ def train(
         seed: fixes the initial weights, the sampling and the dropout.
         steps: short for `overrides={"training.steps": steps}`.
         overrides: recipe keys to change, such as `{"model.width": 128}`.
-        valid: held-out records. The weights that rank them best are the ones returned.
+        valid: held-out records. The weights that rank them best are the ones returned, and those
+            may be the starting weights.
         init: a model to continue from, which is not changed. Its `inputs` and `model` settings
             take the place of the recipe's. Of those, `overrides` may change `inputs.prune`,
             `inputs.hops`, `model.search_signs` and `model.attended`.
@@ -119,22 +122,42 @@ def train(
     with claimed(out, resume, overwrite) as folder:
         training, held_out = _checked_splits(records, valid, kind, skip_bad, progress)
         settings, init = _recipe_and_init(training, recipe, overrides, steps, init)
-        if folder and folder.begun and not init:
-            settings = settings.continuing(folder.begun.asked.settings)
-        for record in [training[0], *held_out[:1]]:
-            _require_kind(record, settings.kind, "the init model" if init else "the recipe")
+        return train_on(training, held_out, settings, int(seed), init, folder, progress, callback)
 
-        task = RankingTask(training, held_out, settings, int(seed), init)
-        request = _run_request(training, held_out, settings, task.seed, init)
-        hosts.require_same(request.model_dump(), "settings or records")
-        if folder is None:
-            return Trainer(task).run(progress, callback)
-        return folder.complete(
-            request,
-            lambda: Trainer(task, folder.path).run(progress, callback),
-            lambda model, overwrite: model.save(folder.path, overwrite=overwrite),
-            partial(_load_finished, folder, settings),
-        )
+
+def train_on(
+    training: Sequence[RecordSummary],
+    held_out: Sequence[RecordSummary],
+    recipe: Recipe,
+    seed: int,
+    init: CostModel | None,
+    folder: RunFolder | None,
+    progress: bool,
+    callback: Callback | None = None,
+) -> CostModel:
+    """Trains or resumes a run, on records that have been checked and with a `settled` recipe."""
+    if folder and folder.begun:
+        recipe = recipe.continuing(folder.begun.asked.settings)
+        if init:  # Its own settings hold, whenever the run began.
+            recipe = _with_settings_of(init, recipe)
+    recipe = with_memory_settled(recipe)
+    for record in [training[0], *held_out[:1]]:
+        _require_kind(record, recipe.kind, "the init model" if init else "the recipe")
+    request = _run_request(training, held_out, recipe, seed, init)
+    hosts.require_same(request.model_dump(), "settings or records")
+
+    def fit() -> CostModel:
+        task = RankingTask(training, held_out, recipe, seed, init)
+        return Trainer(task, folder.path if folder else None).run(progress, callback)
+
+    if folder is None:
+        return fit()
+    return folder.complete(
+        request,
+        fit,
+        lambda model, overwrite: model.save(folder.path, overwrite=overwrite),
+        partial(_load_finished, folder, recipe),
+    )
 
 
 def _checked_splits(
@@ -291,14 +314,14 @@ def _with_overrides(
 
 def settled(recipe: Recipe, records: Sequence[RecordSummary], init: CostModel | None) -> Recipe:
     """Returns the recipe, fitted to the records, the model to continue from, and the devices."""
-    if init is None:
-        recipe = _with_inputs_of(records, recipe)
-    else:
-        spec = init.spec
-        inherited = {"kind": spec.kind, "inputs": spec.inputs, "model": spec.model}
-        recipe = recipe.model_copy(update=inherited)
+    recipe = _with_settings_of(init, recipe) if init else _with_inputs_of(records, recipe)
     _check_segment_settings(recipe)
     return _with_equal_device_shares(recipe)
+
+
+def _with_settings_of(init: CostModel, recipe: Recipe) -> Recipe:
+    spec = init.spec
+    return recipe.model_copy(update={"kind": spec.kind, "inputs": spec.inputs, "model": spec.model})
 
 
 def _with_inputs_of(records: Sequence[RecordSummary], recipe: Recipe) -> Recipe:

@@ -232,7 +232,7 @@ def fitting_states(
 
 
 def _budget_bytes(recipe: Recipe) -> float:
-    return recipe.training.memory_mib * 2**20
+    return float(recipe.training.memory_mib) * 2**20
 
 
 def _joint_sizes(by_segment: Sequence[StateIndex]) -> Sizes:

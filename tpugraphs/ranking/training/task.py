@@ -3,25 +3,28 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import optax
+from jax import Array
 
 from tpugraphs import metrics
 from tpugraphs.base.arrays import AnyArray
 from tpugraphs.gnn import hosts
 from tpugraphs.gnn.optimising import Rates, StepResult, warmup_cosine
 from tpugraphs.gnn.task import Snapshot, Task, Validation
-from tpugraphs.gnn.weights import Weights
+from tpugraphs.gnn.weights import Weights, default_jax_settings
 from tpugraphs.ranking.features.nodes import value_moments, value_statistics
 from tpugraphs.ranking.models.model import CostModel
 from tpugraphs.ranking.models.scoring import Scoring
 from tpugraphs.ranking.models.spec import ModelSpec
-from tpugraphs.ranking.sharing.batch import Sizes, bucket_sizes, sizes_of
+from tpugraphs.ranking.sharing.batch import Sizes, sizes_of
 from tpugraphs.ranking.sharing.segments import cut
+from tpugraphs.ranking.training.memory import with_memory_settled
 from tpugraphs.ranking.training.objective import RankingObjective
 from tpugraphs.ranking.training.recipe import Recipe
 from tpugraphs.ranking.training.records import RecordCache, RecordSummary, with_failures_last
@@ -32,16 +35,41 @@ from tpugraphs.ranking.training.sampling import (
     build_lists,
     pad_lists,
     segmentation_for,
+    step_bytes,
 )
+from tpugraphs.ranking.training.shapes import Shapes, envelope, flattened, unflattened
 from tpugraphs.segment.history import HistoryTable
 
 _MOST_GRAPHS_FOR_STATISTICS = 500  # Each of these is read once more before the first step.
+# This was chosen on the sample's five programs, which must not move the terms, and on generated
+# runtimes with three times as many decisions, which must.
+_PRIOR_STEEPNESS = 6
+# However much data there is, this decay keeps a weight that no label bears on from drifting away.
+_LEAST_PRIOR_DECAY = 0.02
+_MOST_GRAPHS_WITHOUT_A_PLAN = 8  # So few graphs fall into few of the usual buckets.
+# Shapes are planned from the first steps: enough to see each graph, within these limits.
+_FEWEST_PLANNED_STEPS = 32
+_MOST_PLANNED_LISTS = 600
 
 
 class DeviceInput(NamedTuple):
     """One device's lists in a step, both as they were drawn and as arrays."""
 
     samples: list[Sample]
+    lists: Lists
+
+
+class StepInputs(NamedTuple):
+    """A step's lists, ready to run but for their stale segments.
+
+    Attributes:
+        by_device: the lists of each of this process's devices, unpadded and on the host.
+        shape: the sizes that each device's batch is padded to.
+        lists: the padded lists, on the devices.
+    """
+
+    by_device: list[DeviceInput]
+    shape: Sizes
     lists: Lists
 
 
@@ -70,6 +98,7 @@ class RankingTask(Task[CostModel]):
         seed: int,
         init: CostModel | None = None,
     ) -> None:
+        recipe = with_memory_settled(recipe)
         training = recipe.training
         objective = RankingObjective(
             recipe.network, training.loss, training.mse_weight, training.dropout, training.free_cost
@@ -81,11 +110,12 @@ class RankingTask(Task[CostModel]):
             validate_every=recipe.validation.every,
             checkpoint_every=training.checkpoint_every,
             is_shared=True,
+            validates_start=bool(held_out),
         )
         readers = [record.read for record in records]
         if training.failures:
             readers = [partial(with_failures_last, read) for read in readers]
-        cache_bytes = training.records_mib * 2**20
+        cache_bytes = float(training.records_mib) * 2**20
         self._records = RecordCache(readers, cache_bytes)
         self._held_out = RecordCache([record.read for record in held_out], cache_bytes)
         self._recipe = recipe
@@ -93,6 +123,7 @@ class RankingTask(Task[CostModel]):
         self._spec = _model_spec(records, recipe, seed, init)
         self._sampler = Sampler(self._records, recipe, self._spec.segmentation, seed)
         self.table = HistoryTable(recipe.segments.table_mib * 2**20)
+        self._shapes = self._plan_shapes()
 
     def initial_weights(self) -> Weights:
         """Returns the weights of `init`, or else random ones with the graphs' feature statistics.
@@ -132,6 +163,7 @@ class RankingTask(Task[CostModel]):
             weight_decay=training.weight_decay,
             clip_norm=training.clip_norm,
             holds_unused=self._recipe.tunes_head(step),
+            prior_decay=prior_decay(training.prior, self._spec.provenance["decisions"]),
         )
 
     def validate(self, snapshot: Snapshot) -> Validation:
@@ -177,44 +209,81 @@ class RankingTask(Task[CostModel]):
         """Puts back the history table of a checkpoint."""
         self.table.restore(state)
 
-    def inputs(self, step: int) -> list[DeviceInput]:
+    def inputs(self, step: int) -> StepInputs:
+        """Draws, builds, pads and transfers the step's lists. Other threads call it in advance."""
+        return self.placed(self.draw(step))
+
+    def draw(self, step: int) -> list[DeviceInput]:
         """Draws and builds the step's lists for each of this process's devices."""
-        inputs = []
+        by_device = []
         for streams in hosts.local_streams(self._recipe.training.graphs_per_step):
             samples = [self._sampler.sample(stream, step) for stream in streams]
-            inputs.append(DeviceInput(samples, build_lists(samples, self._recipe)))
-        return inputs
+            by_device.append(DeviceInput(samples, build_lists(samples, self._recipe)))
+        return by_device
+
+    @default_jax_settings()
+    def placed(self, by_device: list[DeviceInput], needed: Sizes | None = None) -> StepInputs:
+        """Pads the lists to a shape that holds the `needed` sizes, and puts them on the devices."""
+        shape = self._shapes.holding(needed or _needed_sizes(by_device))
+        padded = [pad_lists(device.lists, shape) for device in by_device]
+        return StepInputs(by_device, shape, hosts.sharded(padded))
 
     def step(
-        self, weights: Weights, moments: optax.OptState, inputs: list[DeviceInput], step: int
+        self, weights: Weights, moments: optax.OptState, inputs: StepInputs, step: int
     ) -> StepResult:
         """Updates the weights and the history table. Weights and moments are replicated."""
         if step == self._recipe.encoder_steps and self._recipe.tunes_head(step):
             self.table.clear()  # The head is tuned on what the final encoder gives.
         result = super().step(weights, moments, self.lists(weights, inputs, step), step)
-        self._update_table(inputs, hosts.local_rows(result.outputs.fresh), step)
+        self._update_table(inputs.by_device, result.outputs.fresh, step)
         return result
 
-    def _update_table(self, inputs: list[DeviceInput], fresh: AnyArray, step: int) -> None:
+    def _update_table(self, by_device: list[DeviceInput], fresh: Array, step: int) -> None:
         """Stores the `[lists, fresh segments, configs, outputs]` sums, and frees ended pools."""
-        samples = [sample for device in inputs for sample in device.samples]
-        lengths = np.concatenate([device.lists.where.sum(axis=1) for device in inputs])
-        for sample, length, segment_sums in zip(samples, lengths, fresh, strict=True):
+        samples = [sample for device in by_device for sample in device.samples]
+        lengths = np.concatenate([device.lists.where.sum(axis=1) for device in by_device])
+        # Fetching the sums waits for the step, so it is done only if one of them is stored.
+        local_sums = cache(lambda: hosts.local_rows(fresh))
+        for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
             if not sample.draw.lasts:
                 self.table.release(sample.key)
             # A list that was shortened to fit had another context, so its sums are not stored.
             elif length == len(sample.pool.configs):
-                for segment, sums in zip(sample.draw.fresh, segment_sums, strict=False):
+                for segment, sums in zip(sample.draw.fresh, local_sums()[row], strict=False):
                     self.table.write(sample.key, segment, sums[:length], step)
 
-    def lists(self, weights: Weights, inputs: list[DeviceInput], step: int) -> Lists:
+    def lists(self, weights: Weights, inputs: StepInputs, step: int) -> Lists:
         """Returns the step's padded lists over all devices, with their stale segments filled in."""
-        for samples, lists in inputs:
+        if jax.process_count() > 1:
+            # Only the main threads may talk to each other, so only now can they agree on a shape.
+            needed = unflattened(hosts.largest(flattened(_needed_sizes(inputs.by_device))).tolist())
+            if self._shapes.holding(needed) != inputs.shape:
+                inputs = self.placed(inputs.by_device, needed)
+
+        has_stale_segments = False
+        for samples, lists in inputs.by_device:
             for sample, stale in zip(samples, lists.stale, strict=True):
                 if sample.draw.stale:
                     stale[: len(sample.pool.configs)] = self._stale_sum(sample, weights, step)
-        sizes = _common_sizes([sizes_of(device.lists.batch) for device in inputs])
-        return hosts.sharded([pad_lists(device.lists, sizes) for device in inputs])
+                    has_stale_segments = True
+        if not has_stale_segments:
+            return inputs.lists
+        stale = hosts.sharded([device.lists.stale for device in inputs.by_device])
+        return inputs.lists._replace(stale=stale)
+
+    def _plan_shapes(self) -> Shapes:
+        """Returns shapes that suit the batches of the run's first steps, in every process."""
+        training = self._recipe.training
+        steps = 0
+        if len(self._records) > _MOST_GRAPHS_WITHOUT_A_PLAN:
+            lists = min(len(self._records), _MOST_PLANNED_LISTS)
+            steps = max(math.ceil(lists / training.graphs_per_step), _FEWEST_PLANNED_STEPS)
+        samples = []
+        for step in range(min(steps, training.steps + 1)):
+            needed = flattened(_needed_sizes(self.draw(step)))
+            samples.append(unflattened(hosts.largest(needed).tolist()))
+        cost = partial(step_bytes, self._recipe.network, configs=training.configs_per_graph)
+        return Shapes(samples, cost)
 
     def _stale_sum(self, sample: Sample, weights: Weights, step: int) -> AnyArray:
         """Returns `[configs, outputs]`, the sum of a list's stale segments.
@@ -243,6 +312,15 @@ class RankingTask(Task[CostModel]):
         return total
 
 
+def prior_decay(prior: float, decisions: int) -> float:
+    """Returns one over the furthest that so much data may move the logarithm of a term's weight.
+
+    That distance is 1 when the decisions equal `training.prior`. It grows steeply with them, so
+    that a handful of programs hardly moves the terms, and twice as much data is not held back.
+    """
+    return max((prior / decisions) ** _PRIOR_STEEPNESS, _LEAST_PRIOR_DECAY) if prior else 0.0
+
+
 def _model_spec(
     records: Sequence[RecordSummary], recipe: Recipe, seed: int, init: CostModel | None
 ) -> ModelSpec:
@@ -253,9 +331,13 @@ def _model_spec(
     def with_earlier(key: str, values: Iterable[str]) -> list[str]:
         return sorted({*earlier_provenance.get(key, []), *values})
 
+    # A graph that the earlier model has learned from brings no new decisions.
+    earlier_graphs = set(earlier_provenance.get("graphs", []))
+    decisions = sum(x.decisions for x in records if x.graph_checksum not in earlier_graphs)
     provenance = {
         "tpugraphs": version("tpugraphs"),
         "seed": seed,
+        "decisions": max(1, earlier_provenance.get("decisions", 0) + decisions),
         "training": recipe.training.model_dump(),
         "segments": recipe.segments.model_dump(),
         "trained_on": with_earlier("trained_on", (record.id for record in records)),
@@ -271,11 +353,6 @@ def _model_spec(
     )
 
 
-def _common_sizes(by_device: Sequence[Sizes]) -> Sizes:
-    """Returns padded sizes that hold the batch of every device, in every process."""
-    flattened = [[sizes.nodes, *sizes.states, *sizes.messages] for sizes in by_device]
-    nodes, *states_and_messages = hosts.largest(np.max(flattened, axis=0)).tolist()
-    layers = len(by_device[0].states)
-    states = tuple(states_and_messages[:layers])
-    messages = tuple(states_and_messages[layers:])
-    return bucket_sizes(Sizes(nodes, states, messages))
+def _needed_sizes(by_device: Sequence[DeviceInput]) -> Sizes:
+    """Returns the smallest sizes that hold the batch of each of these devices."""
+    return envelope([sizes_of(device.lists.batch) for device in by_device])

@@ -88,6 +88,10 @@ class TimeObjective:
                 statistics.add(f"{device}/{name}")
         return {name: array for name, array in weights.items() if name not in statistics}
 
+    def departures(self, weights: Weights) -> Weights:
+        """Returns none, since these networks have no prior but their weight decay."""
+        return {}
+
     def gradients(
         self, weights: Weights, batch: Mapping[str, DeviceBatch], key: Array
     ) -> tuple[tuple[Array, None], Weights]:

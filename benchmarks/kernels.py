@@ -13,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 import tpugraphs as tg
-from benchmarks.goals import at_most, report
+from benchmarks.goals import at_least, at_most, report
 
 _FEWEST_JUDGED_RUNS = 10
+_TAU_TOLERANCE = 0.005  # Two taus within this of each other count as equal.
 
 
 def judge_left_out(kernels: list[tg.Record], left_out: tg.Record, recipe: str) -> dict[str, float]:
@@ -34,6 +35,7 @@ def judge_left_out(kernels: list[tg.Record], left_out: tg.Record, recipe: str) -
         "top-1": trained.slowdown_1,
         "top-5": trained.slowdown_5,
         "untrained tau": untrained.kendall_tau,
+        "untrained top-1": untrained.slowdown_1,
         "untrained top-5": untrained.slowdown_5,
         "random top-5": references.slowdown_5["random"],
         "default": references.slowdown_1["default"],
@@ -53,7 +55,18 @@ def main() -> None:
     means = table.mean()
     table.loc["mean"] = means
     print(table.round(3).to_string())
-    report([at_most("top-5 slowdown, against the default", means["top-5"], means["default"])])
+    least_tau = means["untrained tau"] - _TAU_TOLERANCE
+    report(
+        [
+            at_least("tau, against the untrained model", means["tau"], least_tau, "0.81"),
+            at_most(
+                "top-1 slowdown, against the default", means["top-1"], means["default"], "1.9%"
+            ),
+            at_most(
+                "top-5 slowdown, against the default", means["top-5"], means["default"], "0.5%"
+            ),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
 PAGES += sorted((ROOT / "docs").rglob("*.md"))
 # These need the network, a cluster or minutes. Other tests run them; here they are only parsed.
-_PARSED_ONLY = re.compile(r"^tpugraphs (download|demo|calibrate)|--distributed|--coordinator-address")
+_PARSED_ONLY = re.compile(
+    r"^tpugraphs (download|demo|calibrate|contest)|--distributed|--coordinator-address"
+)
 _EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
 
 

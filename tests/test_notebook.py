@@ -36,7 +36,7 @@ def test_it_runs_on_the_sample_and_names_stay_text(sample, tmp_path, monkeypatch
     ]
     assert "&lt;script&gt;" in tables[0]
     assert all("<script>" not in table and "tex2jax_ignore" in table for table in tables)
-    (submission,) = tmp_path.glob("tpugraphs-*/submission.csv")
+    (submission,) = tmp_path.glob("tpugraphs-*/contest/submission.csv")
     assert len(tg.score(submission, tmp_path / "data")) == 6
 
 

@@ -18,6 +18,7 @@ from .data.tfgnn import (
 from .losses import Loss as Loss
 from .programs.meshes import simulated_mesh as simulated_mesh
 from .programs.transformer.model import Transformer as Transformer
+from .ranking.contest.run import Contest as Contest, contest as contest
 from .ranking.evaluation.crossval import (
     crossval as crossval,
     paired_difference as paired_difference,

@@ -16,12 +16,12 @@ def test_the_samples_test_files_give_a_submission_that_is_accepted(
     checked = run("score --json", out, "--data", sample)
     assert checked["collections"]["tile:xla"] == {"rows": 3, "scored": 0, "score": None}
     assert (checked["rows"], checked["total"]) == (6, None)
-    assert "is valid in form" in run("score", out).out
+    assert "is valid in form" in run("score --form-only", out).out
 
     followed = ["--overwrite", "--sample", sample / "kaggle/sample_submission.csv", sample]
     assert "888 of the sample's rows" in run("submit --out", out, *followed, status=2).err
     filled = run("submit --json --fill-missing --out", out, *followed)["filled"]
-    assert (len(filled), run("score --json", out)["rows"]) == (888, 894)
+    assert (len(filled), run("score --json --form-only", out)["rows"]) == (888, 894)
 
 
 def test_the_total_is_the_mean_of_the_collections(run, layout_model, tmp_path):

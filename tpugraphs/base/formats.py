@@ -26,6 +26,7 @@ _FIRST_RELEASE_SETTINGS = {
     "inputs.pairs": False,
     "model.attended": 0,
     "training.failures": False,
+    "training.prior": 0.0,
 }
 # Version 1 of a time model had the words on the left in the names of its arrays.
 _RENAMED_SINCE_VERSION_1 = {
@@ -238,6 +239,7 @@ TIME_MODEL = Format(3, _migrate_time_model)
 RUN = Format(2, _migrate_run)  # Its version also covers the training run's checkpoints.
 CROSSVAL = Format(2, _migrate_crossval)
 FOLD = Format(2)
+CONTEST = Format(1)
 CHOICE = Format(2, _migrate_choice)
 CALIBRATION = Format(2, _migrate_calibration)
 # This is the JSON of an estimate, which a later estimate is checked against.

@@ -16,6 +16,7 @@ import tpugraphs
 from tpugraphs.base.errors import InputError
 from tpugraphs.cli import (
     comparing,
+    contest,
     data,
     evaluation,
     explanation,
@@ -40,7 +41,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         ranking.rank,
         explanation.explain,
     ],
-    "The Kaggle contest": [kaggle.submit, kaggle.score],
+    "The Kaggle contest": [contest.contest, kaggle.submit, kaggle.score],
 }
 # Whoever repeats one of these wants an answer for each value, and would get only the last.
 _UNREPEATABLE_FLAGS = (

@@ -1,5 +1,6 @@
 """The commands for the Kaggle contest: `submit` and `score`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,9 +84,10 @@ def score(
     submission: Path = argument("CSV", "Name the submission's file."),
     data: list[Path] | None = option(
         "PATH",
-        "Score against the records in this file or folder. The flag may be repeated. Without it, "
-        "only the submission's form is checked.",
+        "Score against the records in this file or folder. The flag may be repeated. The default "
+        "is the folder in $TPUGRAPHS_DATA. Without either, only the submission's form is checked.",
     ),
+    form_only: bool = flag("Check only the submission's form, and read no records."),
     split: str | None = options.SPLIT,
     as_json: bool = options.JSON,
 ) -> None:
@@ -95,7 +97,8 @@ def score(
     """
     from tpugraphs.data.record import COLLECTIONS
 
-    records = tg.load_all(data, split=split) if data else None
+    has_data = not form_only and bool(data or os.environ.get("TPUGRAPHS_DATA"))
+    records = tg.load_all(*(data or ()), split=split) if has_data else None
     table = tg.score(submission, records, progress=True)
     by_collection = table.groupby("collection").agg(
         rows=("score", "size"), scored=("score", "count"), score=("score", "mean")
@@ -120,10 +123,12 @@ def score(
     titles = ["collection", "rows", "scored", "score"]
     print_table(titles, rows, last_apart=1 if scored_collections else 0)
 
-    verdict = f"{submission} is valid." if data else f"{submission} is valid in form."
+    verdict = f"{submission} is valid." if has_data else f"{submission} is valid in form."
     if not scored_collections:
         verdict += (
-            " Its records have no runtimes to score by." if data else " Give --data to score it."
+            " Its records have no runtimes to score by."
+            if has_data
+            else " Give --data to score it."
         )
     print_text(verdict)
 

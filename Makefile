@@ -51,13 +51,11 @@ AT_BOTH_ENDS = tests/cli/test_outside_files.py tests/data/hlo/test_text.py \
 	tests/ranking/training/test_resume.py::test_every_format_version_still_resumes
 # On Python 3.11, `make test` has the lowest JAX, so the tests that lean on JAX need only the newest.
 TESTS_lowest = tests/cli/test_commands.py tests/ranking/evaluation/test_crossval.py
-TESTS_newest = tests/comparing/test_plans.py tests/timing/test_findings.py::test_a_batch_that_every_device_computes \
-	tests/comparing/test_ranks.py tests/data/hlo/test_inlining.py \
-	tests/data/hlo/test_programs.py tests/timing/test_devices.py tests/timing/test_host.py \
+TESTS_newest = tests/timing/test_findings.py::test_a_batch_that_every_device_computes \
+	tests/data/hlo/test_inlining.py tests/data/hlo/test_programs.py tests/timing/test_host.py \
 	tests/timing/test_gpus.py tests/timing/test_pallas.py \
 	tests/timing/test_memory.py tests/timing/test_opcodes.py tests/timing/test_sharding.py \
-	tests/tuning/test_choice.py tests/tuning/test_cycles.py tests/tuning/test_function.py \
-	tests/tuning/test_rewrites.py tests/tuning/test_space.py \
+	tests/tuning/test_function.py tests/tuning/test_rewrites.py tests/tuning/test_space.py \
 	tests/ranking/training/test_devices.py::test_two_processes_give_the_gradients_and_scores_of_one
 
 test-lowest test-newest: test-%: .venv-%/installed

@@ -24,7 +24,7 @@ from benchmarks.rules import RULES
 
 SEEDS = 3
 SMALL_NETWORK = {"width": 16, "layers": 1}
-STATED_TAUS = {"operands": "0.927", "unseen": "0.779"}  # The manual states these, by rule.
+STATED_TAUS = {"operands": "0.940", "unseen": "0.774"}  # The manual states these, by rule.
 
 
 def main() -> None:

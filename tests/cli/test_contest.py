@@ -16,7 +16,7 @@ def test_the_samples_test_files_give_a_submission_that_is_accepted(
     checked = run("score --json", out, "--data", sample)
     assert checked["collections"]["tile:xla"] == {"rows": 3, "scored": 0, "score": None}
     assert (checked["rows"], checked["total"]) == (6, None)
-    assert "is valid in form" in run("score --form-only", out).out
+    assert "is valid in form" in run("score", out).out
 
     followed = ["--overwrite", "--sample", sample / "kaggle/sample_submission.csv", sample]
     assert "888 of the sample's rows" in run("submit --out", out, *followed, status=2).err

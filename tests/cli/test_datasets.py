@@ -17,7 +17,6 @@ XLA = "root/npz_all/npz/layout/xla"
 @pytest.fixture(autouse=True)
 def dataset(tmp_path, monkeypatch, layout_model):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("TPUGRAPHS_DATA", raising=False)
     layout_model.save("model")
     # Even the test files have labels here, so that training on them would go unnoticed.
     for seed, split in enumerate(["train", "valid", "test"]):

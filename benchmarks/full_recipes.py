@@ -29,7 +29,8 @@ from tpugraphs.ranking.training.recipe import read_recipe
 
 NARROWED = {"steps": 2000, "model.width": 16, "model.layers": 1, "training.configs_per_graph": 32}
 ALLOWED_LOSS = 0.02  # A recipe's mean tau may end this far below each of its two baselines.
-STATED_TAUS: dict[str, str] = {}  # The manual states these, by the first recipe of each group.
+# The manual states these, by the first recipe of each group.
+STATED_TAUS = {"full-layout": "0.507", "full-nlp-random": "0.508", "full-tile-xla": "0.808"}
 _TILE_FOLDS = 4
 _FEWEST_JUDGED_RUNS = 10
 

@@ -101,8 +101,8 @@ def main() -> None:
     worst = table.xs(True, level="terms and pairs").min()
     report(
         [
-            at_least("tau on the graphs trained on", worst["trained on"], 0.85, "0.98"),
-            at_least("on those left out", worst["left out"], 0.7, "0.78"),
+            at_least("tau on the graphs trained on", worst["trained on"], 0.85, "0.97"),
+            at_least("on those left out", worst["left out"], 0.78, "0.73"),
         ]
     )
 

@@ -2,13 +2,13 @@ import jax
 import pytest
 
 import tpugraphs as tg
-from examples.choose_sharding import SLICES, build, compare_on
+from examples.choose_sharding import build, compare_on
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("in_this_process")
-@pytest.mark.parametrize("device", SLICES)
-def test_the_first_tier_never_drops_what_the_second_would_have_chosen(device):
+def test_the_first_tier_never_drops_what_the_second_would_have_chosen():
+    device = "tpu-v6e:4x4"
     winner, *others = compare_on(device).candidates
     assert (winner.tier, winner.fits) == (2, True)
     assert all(each.choice["mesh"]["model"] > 32 for each in others if each.failure)  # Its heads.

@@ -92,4 +92,4 @@ def test_the_shipped_model_says_what_made_it_and_has_its_fit_to_kernels(platform
 @pytest.mark.slow
 def test_every_published_kernel_has_its_program():
     tables = v6e_programs(), small_programs(), attention_kernels(), collectives()
-    assert [len(profiles) for profiles in tables] == [12, 5, 38, 33]
+    assert [len(profiles) for profiles in tables] == [12, 7, 38, 33]

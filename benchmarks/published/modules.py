@@ -2,11 +2,10 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -28,32 +27,41 @@ _MAKERS = (
 
 
 def partitioned_module(
-    model: tg.Transformer, axes: Mapping[str, int], options: Mapping[str, Any], cluster: Slice
+    description: str, build: Callable[[], Sequence[Any]], devices: int, cluster: Slice
 ) -> Source:
-    """Returns one device's module of the model's step."""
+    """Returns one device's module of a program.
+
+    Args:
+        description: all that decides the program, besides our code.
+        build: returns a sequence that starts with the program's function and its arguments.
+        devices: how many devices the program is split over.
+        cluster: the slice that it runs on.
+    """
     modules = Cache("benchmarks/steps")
-    route = compiler_for(cluster, prod(axes.values())).route
-    key = key_of(_code_checksum(), model, axes, options, cluster.device.name, route)
+    route = compiler_for(cluster, devices).route
+    key = key_of(_code_checksum(), description, cluster.device.name, route)
     content = modules.read(key, zlib.decompress)
     if content is None:
-        function, args, _ = model.build(tg.simulated_mesh(**axes), **options)
+        function, args, *_ = build()
         content = _encode(source_of(function, args, cluster))
         modules.write(key, zlib.compress(content))
     return _decode(content)
 
 
 def files_that_make_a_module() -> list[Path]:
-    """Returns this file, the table of devices, and each source file that the makers import."""
+    """Returns the benchmarks' programs, the table of devices, and all that the makers import."""
     imports = grimp.build_graph("tpugraphs", cache_dir=None)
     names = set(_MAKERS).union(*(imports.find_upstream_modules(name) for name in _MAKERS))
     specs = [find_spec(name) for name in sorted(names)]
     sources = [Path(spec.origin) for spec in specs if spec and spec.origin]
-    return [Path(__file__), Path(tg.__file__).parent / "hardware/devices.toml", *sources]
+    here = Path(__file__).parent
+    programs = sorted([*here.glob("*.py"), *here.with_name("models").glob("*.py")])
+    return [*programs, Path(tg.__file__).parent / "hardware/devices.toml", *sources]
 
 
 @cache
 def _code_checksum() -> str:
-    libraries = [version(name) for name in ("jax", "jaxlib", "optax")]
+    libraries = [version(name) for name in ("flax", "jax", "jaxlib", "optax")]
     return key_of(*libraries, *(path.read_bytes() for path in files_that_make_a_module()))
 
 

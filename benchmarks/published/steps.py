@@ -5,21 +5,17 @@ that it ran out of memory. A `Step` rebuilds that program as a `Transformer`, so
 can be judged on it or fitted to it.
 """
 
-import re
 from dataclasses import dataclass, fields
 from functools import cache
+from math import prod
 from typing import Any, Literal
 
 import tpugraphs as tg
 from benchmarks.published.modules import partitioned_module
+from benchmarks.published.rows import PublishedStep
 from benchmarks.published.tables import read_table
-from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler.backend import Source
-from tpugraphs.compiler.planning import Plan, plan_of
-from tpugraphs.hardware.hosts import HostSettings
 from tpugraphs.hardware.slices import Slice, slice_named
-from tpugraphs.timing.learning.profiled import workloads_of
-from tpugraphs.timing.model.workload import Workload
 
 _LATENT_ATTENTION = {"kv_rank": 512, "rope_dim": 64}
 _GEMMA = {"windows": (1024, 1024, 1024, 1024, 1024, 0), "qk_norm": True, "post_norms": True}
@@ -56,39 +52,26 @@ class _Sizes:
     experts_per_token: int
 
 
-@dataclass(frozen=True)
-class Step(_Sizes):
-    """One row of `steps.csv`. The README.md in this folder explains the columns."""
+@dataclass(frozen=True, kw_only=True)
+class Step(_Sizes, PublishedStep):
+    """One row of `steps.csv`."""
 
-    id: str
-    group: str
     kind: Literal["train", "decode"]
-    model: str
-    device: str
-    chips: int
     slices: int
     mesh: str
     global_batch: int
     seq_len: int
     attention: str
-    weight_dtype: str
-    compute_dtype: str
     oom: bool
-    source: str
+    family: str = "language model"
     topology: str = ""
-    remat: str = "none"
     offload: str = ""
-    step_seconds: float = float("nan")
-    notes: str = ""
+    peak_hbm_gib: float | None = None
 
     @property
-    def platform(self) -> str:
-        return self.device.partition("-")[0]
-
-    @property
-    def repository(self) -> str:
-        """The repository that published the step: `source` without its commit and its file."""
-        return re.split("[@:]", self.source)[0]
+    def architecture(self) -> tuple[int, int]:
+        """Its depth and width, which Llama 3 8B and Mistral 7B have in common."""
+        return self.layers, self.d_model
 
     @property
     def is_timed(self) -> bool:
@@ -140,35 +123,19 @@ class Step(_Sizes):
             options["cache"] = self.weight_dtype
         return options
 
-    @property
-    def cluster(self) -> Slice:
-        if self.platform == "gpu":
-            # The published runs all let JAX take more of a GPU's memory than it does by default.
-            # The rows do not say how much more, so we give it all: a memory fraction of 1.
-            return HostSettings(1, {}).applied_to(slice_named(f"{self.device}:{self.chips}"))
+    def tpu_slices(self) -> Slice:
         name = f"{self.device}:{self.topology}" if self.topology else self.device
         return slice_named(name).replicated(self.slices)
 
-    def plan(self, assumptions: Assumptions) -> Plan:
-        """Returns the step's kernels, as our compiler passes predict them with `assumptions`."""
-        return plan_of(_module_of(self), self.cluster.assuming(assumptions))
+    def module(self) -> Source:
+        def program() -> tuple[Any, ...]:
+            return self.transformer.build(tg.simulated_mesh(**self.axes), **self.options)
 
-    def workload(self, assumptions: Assumptions) -> Workload:
-        """Returns the step's kernels and measured time for fitting, under its group's name."""
-        plan = self.plan(assumptions)
-        profile = tg.Profile(
-            self.group, self.device, self.step_seconds, {}, plan.schedule, ran_on=plan.cluster
-        )
-        (workload,) = workloads_of([profile])
-        return workload
+        description = repr((self.transformer, self.axes, self.options))
+        return partitioned_module(description, program, prod(self.axes.values()), self.cluster)
 
 
 @cache
 def steps_on(platform: str) -> list[Step]:
     """Returns all the steps that ran on a platform, which is "tpu" or "gpu"."""
     return [step for step in read_table("steps", Step) if step.platform == platform]
-
-
-@cache
-def _module_of(step: Step) -> Source:
-    return partitioned_module(step.transformer, step.axes, step.options, step.cluster)

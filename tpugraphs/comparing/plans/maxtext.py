@@ -361,7 +361,7 @@ def _training(setup: Setup) -> Settings:
     if setup.microbatches > 1:
         settings["gradient_accumulation_steps"] = setup.microbatches
     tokens = round(_batch_per_device(setup) * setup.length)
-    tiles = loss_tiles(tokens, setup.model.vocab)
+    tiles = loss_tiles(tokens, setup.model.vocab) if setup.logits == "tiled" else 1
     if tiles > 1:
         settings["num_vocab_tiling"] = tiles
     return settings

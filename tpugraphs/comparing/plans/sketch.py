@@ -82,7 +82,9 @@ class _Step:
         inputs = self._activation_bytes({"input"})
         all_layers = (2 * activations + 3 * self._tensor_ways * inputs) / setup.microbatches
         all_layers += 4 * model.parameters / self._tensor_ways / self._expert_ways
-        head = 4 * model.vocab * model.d_model + _LOGITS_BYTES
+        whole_logits = 2 * model.vocab * self._tokens / setup.microbatches
+        logits = whole_logits if setup.logits == "whole" else _LOGITS_BYTES
+        head = 4 * model.vocab * model.d_model + logits
         return state + kept + max(all_layers / model.layers, head)
 
     def _computing_seconds(self) -> float:

@@ -89,7 +89,8 @@ def dot_attention(
 
 def masked_softmax(logits: Array, is_seen: Array) -> Array:
     """Returns the softmax of the logits that are seen. It works in float32 and keeps their type."""
-    masked_logits = jnp.where(is_seen, logits.astype(jnp.float32), _MASKED_LOGIT)
+    # With `where` on the logits, JAX would store the mask at their full size outside a scan.
+    masked_logits = logits.astype(jnp.float32) + jnp.where(is_seen, 0, _MASKED_LOGIT)
     return jax.nn.softmax(masked_logits).astype(logits.dtype)
 
 

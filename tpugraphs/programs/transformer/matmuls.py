@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from tpugraphs.programs.transformer.setup import TYPES
+from tpugraphs.xla.internals.absent import traced_platform
 
 # Arrays by name. A matrix may be a `GroupQuantised`, and a whole model has a list under "layers".
 Weights = Mapping[str, Any]
@@ -123,7 +124,9 @@ def _quantised_product(
     """Multiplies in a narrow type, and returns bfloat16. Its gradients are such products too."""
     narrow_left, left_scale = _quantise(left, dtype)
     narrow_right, right_scale = _quantise(right, dtype)
-    result_dtype = jnp.int32 if dtype == jnp.int8 else jnp.bfloat16
+    # A TPU rounds integer sums as it stores them, which halves the bytes that devices exchange.
+    keeps_integers = dtype == jnp.int8 and (traced_platform() != "tpu" or sizes is not None)
+    result_dtype = jnp.int32 if keeps_integers else jnp.bfloat16
     result = _multiply(formula, narrow_left, narrow_right, sizes, result_dtype)
     return result.astype(jnp.bfloat16) * (left_scale * right_scale)
 

@@ -145,6 +145,7 @@ class Transformer(Dimensions):
         matmuls: str | None = None,
         microbatches: int = 1,
         cache: str = "bfloat16",
+        logits: str = "tiled",
     ) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
         """Builds one step of training or serving, as a JAX function. No weights are allocated.
 
@@ -182,6 +183,8 @@ class Transformer(Dimensions):
             microbatches: the number of parts into which a training batch is cut. They run one after
                 another, and their gradients are accumulated.
             cache: the type of the cached keys and values, which may be any that `matmuls` takes.
+            logits: "tiled" if training computes its loss for some tokens at a time, or "whole" if
+                it holds the logits of all tokens, as most simple training loops do.
 
         Returns:
             A tuple of the jitted function, its arguments as shapes with shardings, and the number
@@ -212,6 +215,7 @@ class Transformer(Dimensions):
             "matmuls": matmuls,
             "microbatches": microbatches,
             "cache": cache,
+            "logits": logits,
         }
         setup = Setup.of(self, mesh, options)
         step, args = _BUILD_STEP[job](setup)
@@ -233,6 +237,8 @@ def _summary(setup: Setup) -> Summary:
     options = {"job": setup.job, "batch": setup.batch, "length": setup.asked_length}
     for name in _OPTIONS_OF_JOB[setup.job]:
         options[name] = getattr(setup, name) or "none"  # An empty `offload` is shown as "none".
+    if setup.job == "train" and setup.logits == "whole":
+        options["logits"] = setup.logits
     return Summary(setup.model, options, setup.tokens, setup.length)
 
 

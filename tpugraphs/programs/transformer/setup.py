@@ -47,7 +47,7 @@ _LARGEST_COUNT = 2**31 - 1  # JAX indexes arrays with int32.
 class Setup:
     """The settings of one step. Making them checks them, and needs neither devices nor tracing.
 
-    The fields from `mesh` to `cache` are the arguments of `Transformer.build`, with their defaults
+    The fields from `mesh` to `logits` are the arguments of `Transformer.build`, with their defaults
     filled in.
 
     Attributes:
@@ -68,6 +68,7 @@ class Setup:
     matmuls: str
     microbatches: int
     cache: str
+    logits: str
     asked_length: int
 
     @classmethod
@@ -104,6 +105,7 @@ class Setup:
         _require_among("matmuls", self.matmuls, _COMPUTED_TYPES)
         _require_among("weights", self.weights, _TRAINED_TYPES if self.job == "train" else TYPES)
         _require_among("cache", self.cache, _COMPUTED_TYPES)
+        _require_among("logits", self.logits, ("tiled", "whole"))
         # These two raise an error for a name that is not known.
         kept_activations(self.remat)
         offloaded_activations(self.offload)

@@ -38,7 +38,7 @@ def mean_loss(setup: Setup, weights: Weights, tokens: Array, targets: Array) -> 
     residual = _forward_pass(setup, weights, tokens)
     token_spec = P(setup.batch_axes, setup.length_axes)
     loss_by_device = jax.shard_map(
-        _summed_loss,
+        _summed_loss if setup.logits == "tiled" else _whole_loss,
         mesh=setup.mesh,
         in_specs=(token_spec, P(), token_spec),
         out_specs=token_spec,
@@ -115,10 +115,13 @@ def _cross_entropy(features: Array, head: Array, targets: Array) -> Array:
     return optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, len(head))).sum()
 
 
-@jax.custom_vjp
-def _summed_loss(features: Array, head: Array, targets: Array) -> Array:
+def _whole_loss(features: Array, head: Array, targets: Array) -> Array:
     """Returns the loss of one device's tokens, as `[1, 1]` for `shard_map` to concatenate."""
     return _cross_entropy(features, head, targets)[None, None]
+
+
+# This gives the same value, but finds its gradients tile by tile.
+_summed_loss = jax.custom_vjp(_whole_loss)
 
 
 def _summed_loss_forward(

@@ -123,10 +123,10 @@ class KernelAssumptions:
         source="Our count of the usual expansion.",
     )
     random_cost: tuple[float, float] = guess(
-        (30, 0),
+        by_platform(tpu=(2, 0), gpu=(30, 0), cpu=(30, 0)),
         "vector and transcendental operations",
         "Each random number from XLA's own generator costs this.",
-        source="Our count of the usual expansion.",
+        source="Our count of the usual expansion. A TPU has a generator in hardware.",
     )
     normalising_cost: tuple[float, float] = guess(
         (4, 0),
@@ -199,7 +199,7 @@ class KernelAssumptions:
 
     # Matmuls.
     unchecked_matmuls: tuple[str, ...] = fact(
-        by_platform(tpu=("ragged-dot", "scaled-dot"), gpu=("convolution", "scaled-dot"), cpu=()),
+        by_platform(tpu=("ragged-dot", "scaled-dot"), gpu=("scaled-dot",), cpu=()),
         "",
         "No measurement has checked the cost of these opcodes, so their interval is wide.",
         source="The model card lists what the shipped model has learned from.",
@@ -237,14 +237,28 @@ class KernelAssumptions:
     )
     multiplies_thin_matrices_on_vector_unit: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),
-        "An outer product, a dot of two vectors and a depthwise convolution run on the vector "
-        "unit, and not on the matrix unit.",
+        "An outer product and a dot of two vectors run on the vector unit, and not on the matrix "
+        "unit.",
         xla_pass="AlgebraicSimplifier's strength reduction of dots",
     )
-    depthwise_ops: float = guess(
-        2,
+    stacks_filter_taps: bool = rule(
+        by_platform(tpu=True, gpu=True, cpu=False),
+        "The gradient of a convolution's filter is one product, whose rows are all taps of all "
+        "input features.",
+        xla_pass="The convolution emitters, and cuDNN's implicit GEMM",
+    )
+    has_depthwise_kernels: bool = rule(
+        by_platform(tpu=True, gpu=True, cpu=False),
+        "A depthwise convolution and its gradients run on the vector unit, padding included.",
+        xla_pass="The convolution emitters, and cuDNN's depthwise kernels",
+    )
+    depthwise_ops: float = parameter(
+        by_platform(tpu=2, gpu=8, cpu=2),
         "vector operations",
         "A depthwise convolution on the vector unit takes this many operations for each FLOP.",
+        width=by_platform(tpu=1, gpu=4, cpu=0),
+        labels="steps",
+        source="The centres were set with the published steps of EfficientNets in view.",
     )
     held_operand_share: float = parameter(
         0.25,

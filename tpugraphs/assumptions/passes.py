@@ -34,6 +34,20 @@ class PassAssumptions:
         "Arguments and results are copied to and from the layouts that matmuls need.",
         xla_pass="LayoutAssignment",
     )
+    fuses_copies: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "If several loops start from the same constant array, all their copies of it are made at "
+        "once, before the first of them.",
+        xla_pass="CopyFusion",
+    )
+    rematerialises: bool = rule(
+        by_platform(tpu=True, gpu=False, cpu=False),
+        "If memory is short, arrays that wait for the backward pass are freed and computed again.",
+        xla_pass="HloRematerialization",
+    )
+    rematerialisation_rounds: int = guess(
+        8, "rounds", "Arrays are chosen for computing again at no more than this many peaks."
+    )
     regathers_weights: bool = rule(
         True,
         "If memory is short, sharded weights are gathered anew for each use.",
@@ -63,6 +77,30 @@ class PassAssumptions:
         "A matmul takes in its cheap inputs, its elementwise tail and its first reductions. "
         "Where this is off, a matmul is a library call, which takes in only views and widenings.",
         xla_pass="InstructionFusion",
+    )
+    fuses_library_sums: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "A library's matmul or convolution adds a bias, or a stored array, to its result.",
+        xla_pass="GemmRewriter and CudnnFusedConvRewriter",
+    )
+    transposes_for_libraries: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "A library takes only whole matrices that follow each other in memory. A result that lies "
+        "otherwise, as the heads of attention do, is copied before the next matmul reads it.",
+        xla_pass="DotDecomposer and GpuLayoutAssignment",
+    )
+    fuses_normalisations: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "A softmax or a norm along rows is one kernel, if nothing else needs its reductions.",
+        xla_pass="SoftmaxRewriterTriton",
+    )
+    longest_normalised_row: int = guess(
+        16384, "elements", "A kernel can hold a row of at most this length on the chip."
+    )
+    stores_random_masks: bool = rule(
+        True,
+        "A mask of random bits that several ops use, as dropout's is, is drawn once and stored.",
+        xla_pass="PriorityFusion",
     )
     fuses_dequantisation: bool = rule(
         True,
@@ -107,6 +145,20 @@ class PassAssumptions:
     )
 
     # Memory and overlap.
+    fragmentation: float = guess(
+        by_platform(tpu=0.0, gpu=0.09, cpu=0.0),
+        "share",
+        "A compiler needs this share more memory for a program's temporaries than our passes find "
+        "to be in use at once, since it cannot fill every gap between them.",
+        source="`benchmarks.gpu_compiler` fits it to XLA's GPU compiler, and prints it.",
+    )
+    temporary_ratios: tuple[float, float] = guess(
+        by_platform(tpu=(0.8, 1.05), gpu=(0.88, 1.19), cpu=(1.0, 1.0)),
+        "ratios",
+        "A compiler's memory for temporaries should lie between these multiples of our estimate.",
+        source="For GPUs, `benchmarks.gpu_compiler` prints the percentiles. For TPUs, they were "
+        "set with the published runs near the limit of memory in view.",
+    )
     keeps_arrays_on_chip: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),
         "Small arrays that pass straight from kernel to kernel never go to main memory.",
@@ -149,11 +201,22 @@ class PassAssumptions:
         "A loop's round moves the weights of the next round, and the results of the round before.",
         xla_pass="CollectivePipeliner",
     )
-    splits_collective_matmuls: bool = rule(
+    combines_all_reduces: bool = rule(
         True,
+        "Small all-reduces that the same kernel waits for are sent as one.",
+        xla_pass="AllReduceCombiner",
+    )
+    combined_bytes: int = guess(
+        30 * 2**20,
+        "bytes",
+        "All-reduces are combined up to this size.",
+        source="The default of xla_gpu_all_reduce_combine_threshold_bytes, taken for TPUs too.",
+    )
+    splits_collective_matmuls: bool = rule(
+        by_platform(tpu=True, gpu=False, cpu=True),
         "A matmul begins on the first parts that an all-gather or all-reduce brings, and a "
         "reduce-scatter or all-reduce on the first parts of a matmul's result.",
-        xla_pass="SpmdPartitioner's windowed einsum",
+        xla_pass="SpmdPartitioner's windowed einsum, which XLA leaves off on GPUs",
     )
     weights_fetched_ahead: float = parameter(
         2,

@@ -126,6 +126,16 @@ class TransferAssumptions:
         labels="steps",
         source="Our judgement.",
     )
+    exposed_gradient_share: float = parameter(
+        0.5,
+        "share",
+        "An all-reduce of gradients between replicas holds the device up for at least this share "
+        "of its time. A compiler combines such all-reduces, which makes them start late, and "
+        "overlaps them with the backward pass only under some flags.",
+        width=by_platform(tpu=0.3, gpu=0.3, cpu=0),
+        labels="steps",
+        source="It lies midway between a compiler that hides them and one that does not.",
+    )
     activation_contention: float = parameter(
         0.3,
         "share",

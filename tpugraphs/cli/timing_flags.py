@@ -109,7 +109,7 @@ class Gate:
                 )
         if self.must_fit and not estimate.fits:
             excess = size(estimate.excess_bytes)
-            faults.append(f"Too large: it needs {excess} more than JAX has of a device.")
+            faults.append(f"Too large: it needs up to {excess} more than JAX has of a device.")
             if estimate.memory_advice:
                 faults.append(estimate.memory_advice)
         return faults

@@ -2,19 +2,24 @@
 
 As in XLA's CopyInsertion, an argument that is not donated is copied before it is overwritten or
 returned. As in XLA's LayoutAssignment, arguments and results keep the default layout, so they are
-copied to and from the layouts that the matrix unit needs.
+copied to and from the layouts that the matrix unit needs. As in XLA's CopyFusion, loops that start
+from the same constant array get all their copies of it at once.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
+from tpugraphs.hardware.matrix_unit import matmul_of
 from tpugraphs.hardware.tiles import LANES, SUBLANES, minor_axes
 from tpugraphs.xla.program import Body, Op, changed_loop_state
 from tpugraphs.xla.shapes import Shape, shape_of
 
 # The axis along a tile's lanes and that along its sublanes. It is empty if no copy is needed.
 _TiledAxes = tuple[int, ...]
+_Place = tuple[Op, int]  # A loop's first state, and the index of an array in it.
 
 
 def with_copies(entry: Body, donated: frozenset[int], assumed: Assumptions) -> Body:
@@ -24,11 +29,14 @@ def with_copies(entry: Body, donated: frozenset[int], assumed: Assumptions) -> B
     """
     inserter = _CopyInserter(donated, assumed)
     loops_by_state = {op.operands[0]: op for op in entry.ops if op.opcode == "while"}
+    starts = _constant_starts(loops_by_state) if assumed.fuses_copies else {}
     for op in entry.ops:
         inserter.copy_arguments(op, _overwritten_operands(op, loops_by_state))
         if op is entry.root and op.opcode == "tuple":
             op.operands = [inserter.as_result(operand) for operand in op.operands]
         inserter.ops.append(op)
+        if len(starts.get(op, ())) > 1:
+            inserter.fill_at_once(op, starts[op])
     root = entry.root
     if root.opcode != "tuple":
         root = inserter.as_result(root)
@@ -55,6 +63,15 @@ class _CopyInserter:
                 axes = _axes_for_matrix_unit(op, index)
                 if axes:
                     op.operands[index] = self._in_layout(operand, _tiled(operand.shape, axes))
+
+    def fill_at_once(self, constant: Op, places: list[_Place]) -> None:
+        """Gives each of these places in a loop's state an array of its own, and fills all now."""
+        arrays = [constant.with_operands(constant.operands) for _ in places]
+        for (state, index), array in zip(places, arrays, strict=True):
+            state.operands[index] = array
+        # An op that only names its operands' memory makes fusion store them at this point.
+        shapes = constant.shapes * len(arrays)
+        self.ops += [*arrays, replace(constant, opcode="tuple", operands=arrays, shapes=shapes)]
 
     def as_result(self, op: Op) -> Op:
         """Returns the op, or the copy of it that the program must return in its place."""
@@ -83,6 +100,16 @@ class _CopyInserter:
         return copy
 
 
+def _constant_starts(loops_by_state: dict[Op, Op]) -> dict[Op, list[_Place]]:
+    """Returns, for each array that is filled with a constant, where loops overwrite it."""
+    places = defaultdict(list)
+    for state in loops_by_state:
+        for index in sorted(_overwritten_operands(state, loops_by_state)):
+            if state.opcode == "tuple" and opcodes.is_broadcast_constant(state.operands[index]):
+                places[state.operands[index]].append((state, index))
+    return places
+
+
 def _overwritten_operands(op: Op, loops_by_state: dict[Op, Op]) -> Collection[int]:
     """Returns the indices of the operands that an update, or a tuple's loop, overwrites."""
     if op.opcode == "tuple" and op in loops_by_state:
@@ -98,6 +125,11 @@ def _axes_for_matrix_unit(op: Op, index: int) -> _TiledAxes:
         axes = op.proto.convolution
         return _convolution_axes(shape, axes.input_feature, axes.input_batch)
     if op.opcode == "dot" and len(shape.dims) > 2:
+        # A copy pays only if the operand meets at least a tile's rows of the other one. Otherwise,
+        # as in decoding from a cache, the matmul reads it where it lies.
+        matmul = matmul_of(op)
+        if (matmul.m if index else matmul.n) < SUBLANES:
+            return ()
         batch_axes = op.proto.dot.rhs_batch if index else op.proto.dot.lhs_batch
         matrix_axes = tuple(
             axis for axis in shape.layout if axis not in batch_axes and shape.dims[axis] > 1

@@ -1,7 +1,8 @@
 """Groups a program's ops into the kernels that a device's compiler would make of them.
 
 This stands for XLA's InstructionFusion and MultiOutputFusion. Where a matmul calls a library, as on
-a GPU, it takes in nothing but views and widenings, as in XLA's GemmFusion.
+a GPU, it takes in views and widenings, as in XLA's GemmFusion. It also takes in sums with its
+result, as in GemmRewriter and CudnnFusedConvRewriter.
 
 A cheap op *floats*: every kernel that needs it computes it afresh. It is *pinned*, and so computed
 once, where that saves memory traffic or its user cannot take it in. A pinned op, like a reduction,
@@ -11,10 +12,11 @@ sibling). A matmul's kernel stores only one array of its size, besides any reduc
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, pairwise
 
 from tpugraphs.assumptions.table import Assumptions
 from tpugraphs.compiler import opcodes
+from tpugraphs.compiler.normalisations import with_whole_normalisations
 from tpugraphs.xla.computations import depth_first
 from tpugraphs.xla.kernels import CONTROL, FREE, MATMULS, Kernel, Schedule
 from tpugraphs.xla.program import Body, Op
@@ -56,10 +58,12 @@ class _Recomputation:
     Attributes:
         input_bytes: the bytes that it needs of each stored op.
         length: its count of ops, in which one that is reached by several paths counts as several.
+        depth: the count of ops on the longest of those paths.
     """
 
     input_bytes: dict[Op, float]
     length: int
+    depth: int
 
 
 @dataclass(slots=True)
@@ -87,6 +91,8 @@ def fuse(body: Body, assumed: Assumptions) -> Schedule:
     stored.update(op for group in groups for op in group.reads)
     stored.update(operand for op in body.ops if op.opcode in FREE for operand in op.operands)
     kernels = [_kernel_of(group, fuser.homes, stored) for group in groups]
+    if assumed.fuses_normalisations:
+        kernels = with_whole_normalisations(kernels, body, assumed)
     for kernel in kernels:
         if kernel.op.opcode in CONTROL:
             kernel.called = [fuse(inner, assumed) for inner in kernel.op.called]
@@ -125,6 +131,7 @@ class _Fuser:
         )
         self._absorbed_reshapes = _absorbed_reshapes(body)
         self._floating: dict[Op, _Recomputation] = {}
+        self._transposed: dict[Op, Op] = {}
         self._last_readers: dict[Op, _Group] = {}
         # For each op that only names memory, this is the position at which that memory is ready.
         self._alias_positions: dict[Op, int] = {}
@@ -139,6 +146,8 @@ class _Fuser:
             self._add_alias(op)
         elif opcode in MATMULS:
             self._add_matmul(op)
+        elif opcode == "gather":
+            self._add_gather(op)
         elif opcode in _ENDINGS:
             if opcode == "dynamic-update-slice" and op.operands[0].opcode != "broadcast":
                 self.store(op.operands[0])
@@ -180,13 +189,60 @@ class _Fuser:
     def _add_matmul(self, op: Op) -> None:
         if self._assumed.fuses_around_matmuls:
             group = self._new_group(op.shape.elements)
-            group.has_matmul = True
+            chain = self._chain(op)
         else:
-            for operand in op.operands:
-                for source in self._before_widening(operand):
-                    self.store(source)
+            for index, operand in enumerate(op.operands):
+                if self._needs_transposing(op, index):
+                    self._store_transposed(operand)
+                else:
+                    self._store_sources(operand)
             group = self._new_group(loop_size=0)
-        self._place(self._chain(op), group)
+            op.operands = [self._transposed.get(operand, operand) for operand in op.operands]
+            chain = self._chain(op)
+        group.has_matmul = True
+        self._place(chain, group)
+
+    def _add_gather(self, op: Op) -> None:
+        """Adds a gather, which widens only the elements that it takes."""
+        table, *indices = op.operands
+        if table.opcode == "convert":
+            self._store_sources(table)
+        else:
+            self.store(table)
+        for operand in indices:
+            self.store(operand)
+        self._place(self._chain(op), self._new_group(loop_size=0))
+
+    def _store_sources(self, op: Op) -> None:
+        for source in self._before_widening(op):
+            self.store(source)
+
+    def _needs_transposing(self, matmul: Op, index: int) -> bool:
+        """Says whether a library cannot read this operand where another library call has put it.
+
+        It takes a batch of matrices that follow each other in memory. An operand that a fusion
+        makes is written in that order anyway, and an argument is taken to be in a suitable one.
+        """
+        if matmul.opcode != "dot" or not self._assumed.transposes_for_libraries:
+            return False
+        operand = matmul.operands[index]
+        source = operand
+        is_permuted = False
+        while source in self._floating and source.opcode in ("reshape", "transpose"):
+            is_permuted |= source.opcode == "transpose" and _splits_matrices(source)
+            source = source.operands[0]
+        if source not in self.homes or not self.homes[source].has_matmul:
+            return False
+        batch_axes = matmul.proto.dot.rhs_batch if index else matmul.proto.dot.lhs_batch
+        earlier_axes = range(max(batch_axes, default=0))
+        dims = operand.shape.dims
+        return is_permuted or any(dims[x] > 1 and x not in batch_axes for x in earlier_axes)
+
+    def _store_transposed(self, op: Op) -> None:
+        """Gives all matmuls from here on a copy of the op's array to read in its place."""
+        if op not in self._transposed:
+            copy = self._transposed[op] = op.copied_as(op.shape)
+            self._place(self._chain(copy), self._new_group(loop_size=0))
 
     def _before_widening(self, op: Op) -> list[Op]:
         """Returns the arrays of which a matmul's operand is a view, widened and perhaps scaled."""
@@ -225,7 +281,7 @@ class _Fuser:
                 self.store(source)  # Each of its elements would be computed over and over.
         recomputation = self._recomputation(op)
         self._floating[op] = recomputation
-        if op.opcode in _VIEWS:
+        if op.opcode in _VIEWS or self._joins_library_call(op):
             return
         read_bytes = sum(recomputation.input_bytes.values())
         if self._is_too_costly_to_float(op, recomputation, read_bytes):
@@ -235,6 +291,23 @@ class _Fuser:
             producer = self._producer_to_join(chain)
             if producer:
                 self._place(chain, producer)
+
+    def _joins_library_call(self, op: Op) -> bool:
+        """Has a library's matmul add a bias or a whole array to its result, if that is the op."""
+        if op.opcode != "add" or not self._assumed.fuses_library_sums:
+            return False
+        for result, addend in (op.operands, op.operands[::-1]):
+            group = self.homes.get(result)
+            if not group or not group.has_matmul or group.is_read or self._user_counts[result] > 1:
+                continue
+            if result.opcode not in (*MATMULS, "add") or self._takes_work(addend):
+                continue
+            chain = self._chain(op)
+            if not self._has_inputs_in_time(group, chain):
+                group.position = next(self._positions)
+            self._place(chain, group)
+            return True
+        return False
 
     def _takes_work(self, op: Op) -> bool:
         """Says whether the op floats, and is more than a view of a stored array or a mask."""
@@ -251,17 +324,19 @@ class _Fuser:
     def _recomputation(self, op: Op) -> _Recomputation:
         input_bytes: dict[Op, float] = {}
         length = 1
+        depth = 1
         for operand in op.operands:
             if operand in self._floating:
                 of_operand = self._floating[operand]
                 input_bytes.update(of_operand.input_bytes)
                 length += of_operand.length
+                depth = max(depth, of_operand.depth + 1)
             elif operand.opcode != "constant":
                 input_bytes[operand] = operand.bytes
         if op.opcode in _SLICES:
             share = op.shape.elements / max(1, op.operands[0].shape.elements)
             input_bytes = {source: size * share for source, size in input_bytes.items()}
-        return _Recomputation(input_bytes, length)
+        return _Recomputation(input_bytes, length, depth)
 
     def _is_too_costly_to_float(
         self, op: Op, recomputation: _Recomputation, read_bytes: float
@@ -278,7 +353,9 @@ class _Fuser:
         is_long = recomputation.length > self._assumed.longest_fused_chain
         if is_long and not arrays:
             # Random numbers read no array, and reuse each step, so `length` overcounts their ops.
-            return len(self._chain(op).ops) > self._assumed.largest_fusion
+            is_shared_mask = users > 1 and op.shape.dtype == "pred"
+            is_deep = recomputation.depth > self._assumed.longest_fused_chain
+            return is_deep or (is_shared_mask and self._assumed.stores_random_masks)
         return is_long
 
     def _gains_by_joining_producer(
@@ -404,6 +481,18 @@ def _loop_size(op: Op) -> int:
     if op.opcode == "dynamic-update-slice":
         return op.operands[1].shape.elements
     return op.shape.elements
+
+
+def _splits_matrices(transpose: Op) -> bool:
+    """Says whether a transpose does more than swap the rows and the columns of each matrix."""
+    dims = transpose.operands[0].shape.dims
+    order = [axis for axis in transpose.proto.dimensions if dims[axis] > 1]
+    moved = [axis for axis, unmoved in zip(order, sorted(order), strict=True) if axis != unmoved]
+    if not moved:
+        return False
+    first = order.index(moved[0])
+    descents = sum(later < earlier for earlier, later in pairwise(order))
+    return descents > 1 or order[-1] > order[first]
 
 
 def _absorbed_reshapes(body: Body) -> set[Op]:

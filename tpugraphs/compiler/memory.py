@@ -62,6 +62,11 @@ class Usage:
     arguments: list[Op] = field(default_factory=list)
     donated: Collection[int] = ()
 
+    @property
+    def temporary_bytes(self) -> float:
+        """The part of the peak beyond the program's arguments, which depends on the compiler."""
+        return max(0, self.peak - sum(argument.bytes for argument in self.arguments))
+
 
 class Buffers:
     """Tells which memory each op's arrays lie in.
@@ -194,11 +199,11 @@ class _HeapSimulator:
                 no memory for its results, since it writes them into its caller's buffers.
         """
         reads = [self._buffers.read_by(kernel) for kernel in schedule.kernels]
-        uses_left = Counter(buffer for inputs in reads for buffer in inputs)
         results = set(self._buffers(schedule.root))
+        endings = self._endings(schedule.kernels, reads)
         # Copying the live buffers at each new peak would take quadratic time. So `log` lists a
-        # buffer once when it is allocated and again when it is freed, and we note how long the log
-        # was at the peak. The buffers that it lists exactly once up to there were alive then.
+        # buffer when it is allocated and again when it is freed, and we note how long the log was
+        # at the peak. The buffers that it lists an odd number of times up to there were alive then.
         log = list(held)
         peak_level = level
         peak_log_length = len(log)
@@ -206,7 +211,7 @@ class _HeapSimulator:
         # its second mention here, and a buffer alive in a schedule that it calls gets its only one.
         peak_extras: list[Buffer] = []
 
-        for kernel, inputs in zip(schedule.kernels, reads, strict=True):
+        for kernel, (last_used, unread) in zip(schedule.kernels, endings, strict=True):
             made = self._buffers.made_by(kernel)
             if not is_entry:
                 made = [buffer for buffer in made if buffer not in results]
@@ -214,9 +219,6 @@ class _HeapSimulator:
             level += _total_size(made)
             log += made
 
-            for buffer in inputs:
-                uses_left[buffer] -= 1
-            last_used = {buffer for buffer in inputs if not uses_left[buffer]}
             dying = (last_used & freeable) - results
             overwritten = self._overwritten(kernel, dying, made)
             self.levels[kernel] = level - _total_size(overwritten)
@@ -227,14 +229,31 @@ class _HeapSimulator:
                 peak_log_length = len(log)
                 peak_extras = overwritten + within_kernel.alive
 
-            unused = [buffer for buffer in made if not uses_left[buffer] and buffer not in results]
+            unused = [buffer for buffer in made if buffer in unread and buffer not in results]
             freed = [*dying, *unused]
             log += freed
             level -= _total_size(freed)
 
         mentions = Counter(log[:peak_log_length] + peak_extras)
-        alive = [buffer for buffer, count in mentions.items() if count == 1 and buffer.size]
+        alive = [buffer for buffer, count in mentions.items() if count % 2 and buffer.size]
         return _Peak(peak_level, alive)
+
+    def _endings(
+        self, kernels: list[Kernel], reads: list[set[Buffer]]
+    ) -> list[tuple[set[Buffer], set[Buffer]]]:
+        """Returns, for each kernel, the inputs and the results that no later kernel reads.
+
+        A later read does not count if a repeated kernel makes the buffer again before it.
+        """
+        endings = []
+        read_later: set[Buffer] = set()
+        for kernel, inputs in zip(reversed(kernels), reversed(reads), strict=True):
+            made = set(self._buffers.made_by(kernel))
+            endings.append((inputs - read_later, made - read_later))
+            if kernel.is_repeat:
+                read_later -= made
+            read_later |= inputs
+        return endings[::-1]
 
     def _peak_within(self, kernel: Kernel) -> _Peak:
         """Returns the highest peak of the schedules that a kernel calls, or else its own level."""
@@ -285,6 +304,9 @@ def _works_in_place(kernel: Kernel) -> bool:
         return True
     if any(opcodes.behind_bitcasts(op).opcode in opcodes.UPDATES for op in kernel.outputs):
         return True
+    # A normalisation's kernel uses its reductions itself, and never shares a buffer.
+    if any(op.opcode == "reduce" and op not in kernel.outputs for op in kernel.body):
+        return False
     return bool(kernel.body) and all(op.opcode in _IN_PLACE for op in kernel.body)
 
 

@@ -1,14 +1,17 @@
 """Decides which transfers run beside other work, and between which kernels.
 
 This stands for XLA's LatencyHidingScheduler, its CollectivePipeliner, and the collective matmuls
-of its partitioner's windowed einsum. Every decision is recorded in the transfer's `Overlap`. None
-depends on how long a kernel takes, so the timeline can play them out under any time model.
+of its partitioner's windowed einsum, and for its AllReduceCombiner. Every decision is recorded in
+the transfer's kernel. None depends on how long a kernel takes, so the timeline can play them out
+under any time model.
 
-Light kernels, such as the conversion of a weight, move along with their transfer. So a transfer is
-held only by the *heavy* ones around it: matmuls, custom calls, loops and other transfers.
+Light kernels, such as the conversion of a weight, move along with their transfer. So a transfer of
+weights is held only by the *heavy* ones around it: matmuls, custom calls, loops and other
+transfers. Activations are on the critical path, and so the light kernels around them count too.
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -71,7 +74,27 @@ def overlap_transfers(
         transfer.overlap = _overlap(transfer, flow, prefetches, assumed, is_pipelined=is_pipelined)
         if transfer.overlap.start == "ahead":
             prefetches.append(transfer)
+    if assumed.combines_all_reduces:
+        _combine_all_reduces(transfers, flow, assumed)
     return max([sum(early_sizes), *inner_bytes])
+
+
+def _combine_all_reduces(transfers: list[Kernel], flow: "_Dataflow", assumed: Assumptions) -> None:
+    """Fills buckets with all-reduces over the same devices, which the same kernel waits for.
+
+    A bucket is sent as one all-reduce, so only its first member pays the latency.
+    """
+    filled_bytes: dict[Hashable, float] = {}
+    for transfer in transfers:
+        op = transfer.op
+        if op.opcode != "all-reduce":
+            continue
+        group = group_of(op)
+        devices = None if group is None else group.tobytes()
+        key = (devices, op.shape.dtype, flow.consumers[transfer])
+        together_bytes = filled_bytes.get(key, math.inf) + op.bytes
+        transfer.shares_latency = together_bytes <= assumed.combined_bytes
+        filled_bytes[key] = together_bytes if transfer.shares_latency else op.bytes
 
 
 class _Dataflow:
@@ -90,18 +113,26 @@ class _Dataflow:
         self.consumers: dict[Kernel, Kernel | None] = {}
         self.prefetchable: set[Kernel] = set()
         self.only_stored: set[Kernel] = set()
+        self._users: dict[Kernel, list[Kernel]] = defaultdict(list)
+        self._needs = dependencies(schedule.kernels)
         self._positions = {kernel: position for position, kernel in enumerate(schedule.kernels)}
         self._heavy = {kernel for kernel in schedule.kernels if _is_heavy(kernel)}
         self._changed_state = changed_loop_state(schedule.root) if is_loop else set()
 
-        needs = dependencies(schedule.kernels)
-        users = defaultdict(list)
         for kernel in schedule.kernels:
-            self._look_back(kernel, needs[kernel])
-            for needed in needs[kernel]:
-                users[needed].append(kernel)
+            self._look_back(kernel, self._needs[kernel])
+            for needed in self._needs[kernel]:
+                self._users[needed].append(kernel)
         for kernel in reversed(schedule.kernels):
-            self._look_ahead(kernel, users[kernel])
+            self._look_ahead(kernel, self._users[kernel])
+
+    def last_needed(self, kernel: Kernel) -> Kernel | None:
+        """Returns the last kernel whose result this one reads, whether it is heavy or light."""
+        return max(self._needs[kernel], key=self._positions.__getitem__, default=None)
+
+    def first_user(self, kernel: Kernel) -> Kernel | None:
+        """Returns the first kernel that reads this one's result, whether it is heavy or light."""
+        return min(self._users[kernel], key=self._positions.__getitem__, default=None)
 
     def _look_back(self, kernel: Kernel, needs: set[Kernel]) -> None:
         """Finds the kernel's producer, and whether it is prefetchable."""
@@ -176,9 +207,13 @@ def _overlap(
         start = "ahead"
         if 0 < round(assumed.weights_fetched_ahead) <= len(earlier_prefetches):
             takes_room_of = earlier_prefetches[-round(assumed.weights_fetched_ahead)]
-    elif opcode in _SUMS and _is_split_matmul(producer, assumed):
+    elif opcode in _SUMS and _is_split_matmul(producer, transfer, assumed):
         start = "with_producer"
-    runs_beside_consumer = opcode in _GATHERS and _is_split_matmul(consumer, assumed)
+    runs_beside_consumer = opcode in _GATHERS and _is_split_matmul(consumer, transfer, assumed)
+    if payload == "activations" and start == "after_producer":
+        producer = flow.last_needed(transfer)
+    if payload == "activations" and not runs_beside_consumer:
+        consumer = flow.first_user(transfer)
     return Overlap(link, payload, start, producer, takes_room_of, consumer, runs_beside_consumer)
 
 
@@ -191,11 +226,14 @@ def _payload(transfer: Kernel, flow: _Dataflow, *, is_pipelined: bool) -> Payloa
     return "activations"
 
 
-def _is_split_matmul(kernel: Kernel | None, assumed: Assumptions) -> bool:
-    """Says whether the kernel is a matmul that is worked in parts, in step with a collective."""
-    return (
-        assumed.splits_collective_matmuls and kernel is not None and kernel.hero.opcode in MATMULS
-    )
+def _is_split_matmul(kernel: Kernel | None, transfer: Kernel, assumed: Assumptions) -> bool:
+    """Says whether the kernel is a matmul that is worked in parts, in step with the transfer.
+
+    A vector, such as the sums of a batch norm, is neither a matmul's operand nor its result.
+    """
+    if not assumed.splits_collective_matmuls or kernel is None:
+        return False
+    return kernel.hero.opcode in MATMULS and len(transfer.op.shape.dims) > 1
 
 
 def _is_transfer(kernel: Kernel) -> bool:

@@ -46,6 +46,19 @@ class Plan(NamedTuple):
         """The most memory that one device has in use at once."""
         return round(self.usage.peak)
 
+    @property
+    def peak_interval(self) -> tuple[int, int]:
+        """The range in which the real compiler's peak should lie. A compiled program's is exact."""
+        if self.route == "compiled":
+            return self.peak_bytes, self.peak_bytes
+        temporary_bytes = self.usage.temporary_bytes
+        argument_bytes = self.usage.peak - temporary_bytes
+        low, high = self.cluster.device.assumptions.temporary_ratios
+        return (
+            round(argument_bytes + low * temporary_bytes),
+            round(argument_bytes + high * temporary_bytes),
+        )
+
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:

@@ -6,12 +6,13 @@ Each pass names the XLA passes that it stands for. They run in this order:
 2. `offloading.py` finds the arrays in the host's memory, and adds their transfers.
 3. `copies.py` adds the copies that layouts and undonated arguments need.
 4. `fusion.py` makes kernels. A matmul takes in cheap inputs, its elementwise tail and its first
-   reductions.
+   reductions. On a GPU, `normalisations.py` then joins the kernels of each softmax.
 5. `scheduling.py` orders the kernels, with those first that free memory.
 6. `memory.py` follows each buffer's live range. If memory is short, sharded weights are gathered
    anew for each use, and steps 4 to 6 run again.
-7. `scheduling.py` keeps small arrays on the chip.
-8. `overlap.py` decides which transfers run beside other work.
+7. `on_chip.py` keeps small arrays on the chip.
+8. `overlap.py` decides which transfers run beside other work, and which are sent together.
+9. `rematerialisation.py` runs some kernels twice, if only that makes the program fit.
 """
 
 import tempfile
@@ -30,6 +31,7 @@ from tpugraphs.compiler.memory import Buffers, Usage, usage_of
 from tpugraphs.compiler.offloading import offloaded
 from tpugraphs.compiler.on_chip import keep_on_chip
 from tpugraphs.compiler.overlap import overlap_transfers
+from tpugraphs.compiler.rematerialisation import rematerialised
 from tpugraphs.compiler.scheduling import scheduled
 from tpugraphs.compiler.simplify import simplified
 from tpugraphs.hardware.devices import Device
@@ -80,16 +82,29 @@ class PredictedBackend:
         schedule, usage = _planned_to_fit(entry, program.donated, device)
         if assumed.keeps_arrays_on_chip:
             keep_on_chip(schedule, device)
+        early_bytes = 0.0
+        room_bytes = _room_for(usage, device)
         if assumed.overlaps_transfers:
-            free_bytes = device.memory_bytes - usage.peak
-            usage.peak += overlap_transfers(schedule, free_bytes, assumed)
+            early_bytes = overlap_transfers(schedule, room_bytes - usage.peak, assumed)
+        if assumed.rematerialises and usage.peak > room_bytes:
+            schedule, usage = rematerialised(schedule, usage, room_bytes - early_bytes, device)
+        usage.peak += early_bytes
+        usage.peak += assumed.fragmentation * usage.temporary_bytes
         return schedule, usage
+
+
+def _room_for(usage: Usage, device: Device) -> float:
+    """Returns the highest peak of our passes at which the program is still said to fit."""
+    assumed = device.assumptions
+    argument_bytes = usage.peak - usage.temporary_bytes
+    growth = (1 + assumed.fragmentation) * assumed.temporary_ratios[1]
+    return argument_bytes + (device.memory_bytes - argument_bytes) / growth
 
 
 def _planned_to_fit(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:
     """Keeps gathered weights from the forward pass for the backward, unless memory is short."""
     schedule, usage = _planned(entry, donated, device)
-    if device.assumptions.regathers_weights and usage.peak > device.memory_bytes:
+    if device.assumptions.regathers_weights and usage.peak > _room_for(usage, device):
         lean_entry = regathered(entry)
         if lean_entry:
             lean_schedule, lean_usage = _planned(lean_entry, donated, device)

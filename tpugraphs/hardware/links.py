@@ -89,19 +89,25 @@ def best_bandwidth(cluster: Slice) -> float:
     return device.link_bandwidth * max(links_between_chips, links_within_chip)
 
 
-def traffic_of(op: Op, cluster: Slice) -> Traffic:
-    """Returns what a collective asks of a slice, which must hold all the devices that it names."""
+def traffic_of(op: Op, cluster: Slice, *, has_latency: bool = True) -> Traffic:
+    """Returns what a collective asks of a slice, which must hold all the devices that it names.
+
+    One that is sent together with another has no latency of its own.
+    """
     if op.opcode == "collective-permute":
         return _permute_traffic(op, cluster)
     members = _members(op, cluster)
     slice_of_member = members // cluster.linked_devices
     local_members = members[slice_of_member == slice_of_member[0]]
     slices = len(members) // len(local_members)
+    traffic = _traffic_within_slice(op, local_members if slices > 1 else members, cluster)
+    if not has_latency:
+        traffic = traffic._replace(hops=0)
     if slices < 2:
-        return _traffic_within_slice(op, members, cluster)
+        return traffic
 
-    network_seconds = _seconds_between_slices(op, len(members), len(local_members), cluster)
-    traffic = _traffic_within_slice(op, local_members, cluster)
+    sizes = (len(members), len(local_members))
+    network_seconds = _seconds_between_slices(op, *sizes, cluster, has_latency=has_latency)
     if cluster.device.per_host:
         # NCCL's rings pass through the links and the network at once, so the slower one decides.
         network_seconds = max(0, network_seconds - traffic.ring)
@@ -134,7 +140,7 @@ def _is_all_to_all(op: Op) -> bool:
 
 
 def _seconds_between_slices(
-    op: Op, member_count: int, members_per_slice: int, cluster: Slice
+    op: Op, member_count: int, members_per_slice: int, cluster: Slice, *, has_latency: bool
 ) -> float:
     """Returns the time that a hierarchical collective spends on the data-centre network."""
     slices = member_count // members_per_slice
@@ -151,7 +157,9 @@ def _seconds_between_slices(
     passes = _ALL_REDUCE_PASSES if is_replicated or op.opcode == "all-reduce" else 1
 
     transfer_seconds = _network_seconds(sent_bytes, cluster) * (slices - 1) / slices
-    latency_seconds = cluster.device.assumptions.exchange_seconds * log2(slices)
+    latency_seconds = (
+        cluster.device.assumptions.exchange_seconds * log2(slices) if has_latency else 0
+    )
     return passes * (transfer_seconds + latency_seconds)
 
 

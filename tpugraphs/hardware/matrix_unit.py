@@ -189,6 +189,26 @@ def _convolution_matmul(op: Op, image: tuple[int, ...], filter_dims: tuple[int, 
     return Matmul(batch, m, k * taps, n, taps)
 
 
+def with_stacked_taps(convolution: Op, matmul: Matmul) -> Matmul:
+    """Returns a filter's gradient as one product, and any other convolution's products unchanged.
+
+    `matmul_of` gives a product for each tap of the filter, with a row for each input feature. All
+    of them have the same other operand, so their rows can be stacked. That matters if the input has
+    few features, as a colour image has.
+    """
+    axes = convolution.proto.convolution
+    image = convolution.operands[0].shape.dims
+    windows = convolution.proto.window.dimensions
+    taps = 1
+    for window, input_axis, output_axis in zip(
+        windows, axes.input_spatial, axes.output_spatial, strict=False
+    ):
+        positions = convolution.shape.dims[output_axis]
+        if window.size > positions > 0 and image[input_axis] > 1:
+            taps *= positions
+    return matmul._replace(batch=matmul.batch / taps, m=matmul.m * taps, taps=matmul.taps * taps)
+
+
 def _pairs_inside(window: protos.WindowDimension, length: int, positions: int) -> float:
     """Counts the pairs of an output position and a tap that meet an element of the input.
 

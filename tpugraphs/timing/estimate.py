@@ -172,6 +172,7 @@ def estimate_plan(plan: Plan, model: DeviceModel, units: JobUnits = NO_JOB_UNITS
         prediction.total,
         prediction.interval,
         plan.peak_bytes,
+        plan.peak_interval,
         plan.cluster.device.memory_bytes,
         _seconds_by_limit(kernels, prediction),
         kernels,

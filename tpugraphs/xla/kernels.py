@@ -72,10 +72,10 @@ class Overlap(NamedTuple):
             arguments, and begins once there is room for its result. With "with_producer", it sums
             the first parts of a matmul's result while the rest is computed. With "after_producer",
             it needs its whole input.
-        producer: the last matmul, custom call, loop or transfer whose result it needs.
+        producer: the last kernel whose result it needs, but for light ones that move with it.
         takes_room_of: for a transfer that starts ahead, the earlier such transfer whose turn in
             the schedule must have come, so that not too many results lie waiting.
-        consumer: the first matmul, custom call, loop or transfer that must wait for it.
+        consumer: the first kernel that must wait for it, but for light ones that move with it.
         runs_beside_consumer: whether the consumer is a matmul that begins on its first parts.
     """
 
@@ -102,6 +102,9 @@ class Kernel:
         is_async: whether it starts a transfer that runs beside later kernels.
         awaits: the kernel whose transfer it waits for, if it does nothing else.
         overlap: how its transfer runs beside other work, if our own passes decided that.
+        shares_latency: whether its transfer is sent together with an earlier one.
+        is_repeat: whether it makes an earlier kernel's results again, so that they need not be
+            held in between.
         stated: the seconds of a run, or a loop's count, if the user has stated them.
         branches: the branch that each device takes of a conditional, `[devices]`, if the device's
             number decides that.
@@ -116,6 +119,8 @@ class Kernel:
     is_async: bool = False
     awaits: "Kernel | None" = None
     overlap: Overlap | None = None
+    shares_latency: bool = False
+    is_repeat: bool = False
     stated: float | None = None
     branches: np.ndarray | None = None
     _hero: Op | None = field(default=None, init=False)

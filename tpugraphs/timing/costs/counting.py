@@ -63,6 +63,7 @@ def _signature(kernel: Kernel) -> Hashable:
         proto.fusion_kind,
         fusion_config,
         _is_on_one_core(kernel),
+        kernel.shares_latency,
         kernel.stated,
     )
 
@@ -219,6 +220,8 @@ def _add_array(term: str, shape: Shape, share: float, work: Work) -> None:
 def _add_launch(work: Work) -> None:
     """Adds the time to launch the kernel, which is less for scalars and asynchronous transfers."""
     kernel = work.kernel
+    if kernel.shares_latency:
+        return
     is_scalar = all(shape.elements <= 1 for op in kernel.outputs for shape in op.shapes)
     is_light = kernel.is_async or (is_scalar and work.bytes < work.assumed.light_kernel_bytes)
     launches = work.assumed.light_launch_share if is_light else 1

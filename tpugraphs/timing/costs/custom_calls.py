@@ -5,7 +5,7 @@ A fusion whose inside a profile does not show is costed here too, since it also 
 
 from tpugraphs.compiler import opcodes
 from tpugraphs.hardware.attention import attention_of
-from tpugraphs.hardware.matrix_unit import Matmul, dot_matmul, matmul_rate
+from tpugraphs.hardware.matrix_unit import Matmul, dot_matmul
 from tpugraphs.hardware.roofline import UNITS
 from tpugraphs.timing.costs.ops import is_mostly_zeros
 from tpugraphs.timing.costs.registry import register
@@ -149,7 +149,10 @@ def _cudnn_convolution(op: Op, work: Work) -> None:
     else:
         output_shape = op.shape
         filter_shape = second.shape
-    output_features = max(1, filter_shape.dims[op.proto.convolution.kernel_output_feature])
-    flops = 2 * output_shape.elements * filter_shape.elements / output_features
-    work.add_flops("convolution", flops, matmul_rate(op, work.device))
-    work.mark_unchecked()
+    axes = op.proto.convolution
+    groups = max(1, op.proto.feature_group_count)
+    output_features = max(1, filter_shape.dims[axes.kernel_output_feature])
+    pixels = output_shape.elements / output_features
+    inputs_per_output = filter_shape.elements / output_features
+    taps = inputs_per_output / max(1, filter_shape.dims[axes.kernel_input_feature])
+    work.add_matmul(op, Matmul(groups, pixels, inputs_per_output, output_features / groups, taps))

@@ -8,7 +8,7 @@ from math import log2, prod
 
 from tpugraphs.compiler import opcodes
 from tpugraphs.hardware.links import group_size, traffic_of
-from tpugraphs.hardware.matrix_unit import matmul_of
+from tpugraphs.hardware.matrix_unit import matmul_of, with_stacked_taps
 from tpugraphs.hardware.tiles import minor_axes, stored_elements
 from tpugraphs.timing.costs.registry import register
 from tpugraphs.timing.costs.work import MICROSECOND, UNKNOWN_COUNT, Work
@@ -28,7 +28,10 @@ def _elementwise(op: Op, work: Work) -> None:
 
 @register(*MATMULS)
 def _matmul(op: Op, work: Work) -> None:
-    work.add_matmul(op, matmul_of(op), work.needed[op])
+    matmul = matmul_of(op)
+    if op.opcode == "convolution" and work.assumed.stacks_filter_taps:
+        matmul = with_stacked_taps(op, matmul)
+    work.add_matmul(op, matmul, work.needed[op])
     if op.opcode in work.assumed.unchecked_matmuls or is_mostly_zeros(op, work):
         work.mark_unchecked()
 
@@ -61,7 +64,8 @@ def _collective(op: Op, work: Work) -> None:
         # The kernel keeps only a part of the sum, so it is costed as a reduce-scatter.
         op = op.with_operands(op.operands)  # This is a copy.
         op.opcode = "reduce-scatter"
-    for term, amount in traffic_of(op, work.cluster)._asdict().items():
+    traffic = traffic_of(op, work.cluster, has_latency=not work.kernel.shares_latency)
+    for term, amount in traffic._asdict().items():
         seconds = amount * MICROSECOND if term == "hops" else amount  # Hops come as a count.
         work.terms[term] += share * seconds
 
@@ -92,7 +96,8 @@ def _window(op: Op, work: Work) -> None:
     """Combines a whole window for each output, unless it is a cumulative sum done as a tree."""
     window_size = prod(dimension.size for dimension in op.proto.window.dimensions)
     # A select-and-scatter has one window for each element of its second operand.
-    windows = work.elements(op.operands[1] if op.opcode == "select-and-scatter" else op)
+    by_window = op.operands[1] if op.opcode == "select-and-scatter" else op
+    windows = stored_elements(by_window.shape, work.device)
     is_long = window_size > work.assumed.longest_plain_window
     is_cumulative = is_long and op.shape.dims == op.operands[0].shape.dims
     ops_per_window: float = window_size

@@ -139,11 +139,13 @@ class Work:
 
         uses_vector_unit = assumed.multiplies_thin_matrices_on_vector_unit
         is_outer_or_inner_product = matmul.k <= 1 or max(matmul.m, matmul.n) <= 1
-        is_depthwise = matmul.taps > 1 and matmul.n <= 1
+        is_depthwise = matmul.taps > 1 and matmul.n <= 1 and assumed.has_depthwise_kernels
         if uses_vector_unit and is_outer_or_inner_product:
             self.add_vector("elementwise", flops)
-        elif uses_vector_unit and is_depthwise:
-            self.add_vector("elementwise", assumed.depthwise_ops * flops)
+        elif is_depthwise:
+            images = op.operands[0].shape
+            padding = stored_elements(images, self.device) / max(1, images.elements)
+            self.add_vector("elementwise", assumed.depthwise_ops * flops * padding)
         else:
             self._add_to_matrix_unit(op, matmul, share, is_emulated)
 

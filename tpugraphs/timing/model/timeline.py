@@ -205,7 +205,8 @@ class Walk(NamedTuple):
         for body in bodies:
             timeline.unknown_loops += body.unknown_loops
             timeline.not_taken += body.not_taken
-        if any(body.has_collective for body in bodies):
+        # Where a device's number picks the branch, it meets only the devices that take the same.
+        if kernel.branches is None and any(body.has_collective for body in bodies):
             timeline.synchronise()
 
         if is_conditional and self.runs is None:

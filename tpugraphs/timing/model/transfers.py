@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from tpugraphs.assumptions.table import Assumptions
-from tpugraphs.hardware.links import group_size
+from tpugraphs.hardware.links import crosses_hosts, group_size
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.xla.kernels import COLLECTIVES, Kernel, Overlap
 
@@ -109,6 +109,19 @@ class Transfers:
         return began if overlap.start == "with_producer" else ended
 
 
+def _sums_replicas(transfer: Kernel, cluster: Slice) -> bool:
+    """Says whether a predicted transfer is the all-reduce of plain data parallelism.
+
+    One between slices of TPUs is not counted as such, since their hosts carry it out.
+    """
+    op = transfer.body[-1]
+    device = cluster.device
+    if op.opcode != "all-reduce" or not transfer.overlap or transfer.overlap.payload != "weights":
+        return False
+    is_left_to_hosts = device.assumptions.drives_collectives and crosses_hosts(op, cluster)
+    return not is_left_to_hosts and not device.offloads_collectives
+
+
 def held_share(
     transfer: Kernel, cluster: Slice, assumed: Assumptions, *, is_profiled: bool
 ) -> float:
@@ -124,6 +137,8 @@ def held_share(
         return assumed.host_contention
     if op.opcode not in COLLECTIVES or op.opcode == "collective-permute":
         return 0
+    if _sums_replicas(transfer, cluster):
+        return assumed.exposed_gradient_share
     if assumed.collectives_take_cores:
         return 0 if is_profiled else assumed.weight_contention
     if not assumed.drives_collectives or cluster.device.offloads_collectives:

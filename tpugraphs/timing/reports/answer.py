@@ -67,6 +67,8 @@ class Estimate:
         interval: a range of seconds that holds the true time in 80% of cases, provided that
             nothing is `unknown`.
         peak_bytes: the most memory that is in use at once.
+        peak_interval: a range of bytes in which the real peak should lie. Both ends equal
+            `peak_bytes` if the `route` is "compiled".
         memory_bytes: the memory that JAX offers a program on this device.
         split: the seconds that go to kernels whose limiting resource is the "matrix" unit, the
             "vector" unit, "memory" or the "network", and to the call's "overhead". They add up to
@@ -103,6 +105,7 @@ class Estimate:
     seconds: float
     interval: tuple[float, float]
     peak_bytes: int
+    peak_interval: tuple[int, int]
     memory_bytes: int
     split: dict[str, float]
     kernels: list[KernelEstimate]
@@ -115,7 +118,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        """Whether the peak of memory is within what JAX offers a program on this device."""
+        """Whether even the upper end of `peak_interval` is within what JAX offers a program."""
         return not self.excess_bytes
 
     @property
@@ -124,12 +127,12 @@ class Estimate:
 
         A predicted peak is often several percent off, so such a program may not fit in fact.
         """
-        return is_tight(self.peak_bytes, self.memory_bytes)
+        return self.fits and is_tight(self.peak_bytes, self.memory_bytes)
 
     @property
     def excess_bytes(self) -> int:
-        """The bytes by which the peak exceeds the device's memory, or 0 if the program fits."""
-        return max(0, self.peak_bytes - self.memory_bytes)
+        """The bytes by which `peak_interval` ends beyond the memory, or 0 if the program fits."""
+        return max(0, self.peak_interval[1] - self.memory_bytes)
 
     @property
     def memory_advice(self) -> str:
@@ -137,7 +140,7 @@ class Estimate:
 
         The text is empty if the program fits already, or if no setting would make it fit.
         """
-        return more_memory_advice(self.peak_bytes, self._plan.cluster.device)
+        return more_memory_advice(self.peak_interval[1], self._plan.cluster.device)
 
     @property
     def work(self) -> float | None:
@@ -228,6 +231,7 @@ class Estimate:
             if not field.name.startswith("_") and field.name != "scenario":
                 result[field.name] = getattr(self, field.name)
         result["interval"] = list(self.interval)
+        result["peak_interval"] = list(self.peak_interval)
         for name in _PROPERTIES_IN_JSON:
             result[name] = getattr(self, name)
         for name in ("kernels", "buffers", "findings"):
@@ -334,8 +338,11 @@ class Estimate:
             room = f"the {size(self.memory_bytes)} that JAX takes of a card"
         else:
             room = f"the {size(self.memory_bytes)} of a device"
+        if self.peak_bytes > self.memory_bytes:
+            return f"{peak} is {size(self.peak_bytes - self.memory_bytes)} more than {room}."
         if not self.fits:
-            return f"{peak} is {size(self.excess_bytes)} more than {room}."
+            highest = size(self.peak_interval[1])
+            return f"{peak} may in fact reach {highest}, so it does not safely fit in {room}."
         if self.tight:
             spare = size(self.memory_bytes - self.peak_bytes)
             return f"{peak} leaves only {spare} of {room}. That is tight, and it may not fit."

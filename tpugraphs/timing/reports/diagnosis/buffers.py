@@ -10,7 +10,7 @@ from tpugraphs.xla.program import Op
 
 # What the peak holds besides the arrays that are known by name, on each route.
 _REMAINDER_BY_ROUTE = {
-    "predicted": "weights that arrive early",
+    "predicted": "weights that arrive early, and gaps between arrays",
     "compiled": "the compiler's temporaries",
 }
 

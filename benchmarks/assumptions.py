@@ -1,12 +1,13 @@
 """Lists the time model's assumptions, or switches off each of its rules in turn.
 
     python -m benchmarks.assumptions list [tpu|gpu|cpu]
-    python -m benchmarks.assumptions ablate [tpu|gpu]
+    python -m benchmarks.assumptions ablate [tpu|gpu] [RULE]...
 
 `list` prints each entry of the tables, with the value that the shipped model has.
 
 `ablate` plans the published steps again without one rule, fits them again, and judges each with its
-source left out. On TPUs it also predicts the twelve v6e programs, each as a group of its own, by
+source left out. It takes some minutes for each rule, and tries all unless you name some.
+ On TPUs it also predicts the twelve v6e programs, each as a group of its own, by
 the fit to kernels, which has seen them. That fit is not repeated, and the parameters of the passes
 stay at their priors. Both commands need nothing but the repository.
 """
@@ -20,8 +21,7 @@ from typing import NamedTuple
 
 from benchmarks.published.kernel_fit import read_kernel_fit
 from benchmarks.published.programs import v6e_programs
-from benchmarks.published.steps import steps_on
-from benchmarks.step_folds import Folds, other_sources, with_assumptions
+from benchmarks.step_folds import Folds, all_steps_on, other_sources, with_assumptions
 from tpugraphs.assumptions.cards import USUAL_CARD
 from tpugraphs.assumptions.coefficients import Coefficients
 from tpugraphs.assumptions.entries import Entry, entries_of
@@ -66,9 +66,9 @@ def _print_entry(name: str, entry: Entry, value: object, platform: str) -> None:
         print(textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    "))
 
 
-def print_ablations(platform: str) -> None:
-    """Prints how the errors change without each rule that is on for this platform."""
-    rules = [
+def print_ablations(platform: str, *named: str) -> None:
+    """Prints how the errors change without each named rule, or each that this platform has."""
+    rules = list(named) or [
         name
         for name, entry in entries_of(Assumptions).items()
         if entry.sort == "rule" and entry.values[platform]
@@ -85,7 +85,7 @@ def print_ablations(platform: str) -> None:
 def _ratios(platform: str, changes: Mapping[str, bool]) -> dict[_Row, float]:
     """Returns each row's predicted over measured time, with these entries changed."""
     prior = with_assumptions(read_kernel_fit(platform), **changes)
-    folds = Folds(steps_on(platform), prior, fits_passes=False)
+    folds = Folds(all_steps_on(platform), prior, fits_passes=False)
     ratios = {}
     for step, workload in folds.workloads.items():
         seconds = folds.model_judging(step, other_sources).predict(workload).total
@@ -113,10 +113,12 @@ def _comparison(before: Mapping[_Row, float], after: Mapping[_Row, float]) -> li
     ]
 
 
-def main(command: str = "list", platform: str = "tpu") -> None:
+def main(command: str = "list", platform: str = "tpu", *rules: str) -> None:
     """Runs one of the two commands."""
-    commands = {"list": print_assumptions, "ablate": print_ablations}
-    commands[command](platform)
+    if command == "ablate":
+        print_ablations(platform, *rules)
+    else:
+        print_assumptions(platform)
 
 
 if __name__ == "__main__":

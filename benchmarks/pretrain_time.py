@@ -1,23 +1,25 @@
 """Fits the time model that ships, for both platforms or for the one that is named.
 
-    python -m benchmarks.pretrain_time [tpu|gpu]
+    python -m benchmarks.pretrain_time [tpu|gpu] [--steps-only]
 
 It needs `TPUGRAPHS_DATA` and `TPUGRAPHS_TIMINGS`. Commit your changes first, since the model
 records the commit that made it, with the checksum of its data and the version of JAX.
+
+`--steps-only` keeps the shipped networks and what else the kernels have taught. That is enough
+after a change that leaves the costs of the timed kernels as they were.
 """
 
+import argparse
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import jax
 
 from benchmarks import gpu_kernels, tpu_programs
-from benchmarks.published.kernel_fit import write_kernel_fit
-from benchmarks.published.steps import steps_on
+from benchmarks.published.kernel_fit import read_kernel_fit, write_kernel_fit
 from benchmarks.published.tables import FOLDER
-from benchmarks.step_folds import Folds
+from benchmarks.step_folds import Folds, all_steps_on
 from benchmarks.timings_folder import data_checksum, timings
 from tpugraphs.timing.learning import storage
 from tpugraphs.timing.learning.measurements import by_device
@@ -38,7 +40,7 @@ def _data_of(platform: str) -> list[Path]:
     """Returns the files and folders that a platform's models learn from."""
     measurements = sorted(timings().glob(f"{platform}*"))
     if platform == "gpu":
-        return [FOLDER / "steps.csv", *measurements]
+        return [FOLDER / "models.csv", FOLDER / "steps.csv", *measurements]
     tile_kernels = Path(os.environ["TPUGRAPHS_DATA"]) / "pb/op_tuning_data.pb"
     return [*sorted(FOLDER.glob("*.csv")), *measurements, tile_kernels]
 
@@ -49,12 +51,17 @@ def _commit() -> str:
     return subprocess.check_output(command, cwd=FOLDER, text=True).strip()
 
 
-def main(platforms: list[str]) -> None:
-    """Replaces the shipped models of these platforms, and keeps the others."""
+def main() -> None:
+    """Replaces the shipped models of the chosen platforms, and keeps the others."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("platform", nargs="?", choices=["tpu", "gpu"])
+    parser.add_argument("--steps-only", action="store_true")
+    arguments = parser.parse_args()
+    platforms = [arguments.platform] if arguments.platform else ["tpu", "gpu"]
     commit = _commit()
     for platform in platforms:
-        kernel_fit = fit_kernels(platform)
-        taught = Folds(steps_on(platform), kernel_fit).taught_by_all()
+        kernel_fit = read_kernel_fit(platform) if arguments.steps_only else fit_kernels(platform)
+        taught = Folds(all_steps_on(platform), kernel_fit).taught_by_all()
         models = storage.read(PRETRAINED) | kernel_fit.models | taught
         made_by = {
             "commit": commit,
@@ -67,4 +74,4 @@ def main(platforms: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["tpu", "gpu"])
+    main()

@@ -17,7 +17,12 @@ _PROGRAMS: dict[str, tuple[str, int, str, dict[str, Any]]] = {
     "BERT, predicting": ("keras-bert-predict", 256, "layers=4", {}),
     "ViT": ("toolbox-vitb16-fine-a100", 64, "layers=6", {}),
     "ViT, scanned": ("toolbox-vitb16-pre-a100", 256, "", {"style": "scanned"}),
-    "ViT, scanned with remat": ("toolbox-vitb16-fine-a100", 64, "", {"style": "scanned", "remat": "full"}),
+    "ViT, scanned with remat": (
+        "toolbox-vitb16-fine-a100",
+        64,
+        "",
+        {"style": "scanned", "remat": "full"},
+    ),
     "Segment Anything": ("keras-sam-fit", 1, "layers=8", {}),
     "T5": ("toolbox-t5large-a100-64", 32, "enc_layers=3 dec_layers=3", {}),
     "Imagen": ("toolbox-imagen500M-a100-8", 64, "res_blocks=1", {}),

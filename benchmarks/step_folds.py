@@ -2,33 +2,41 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 
-from benchmarks.published.steps import Step
+from benchmarks.published.model_steps import model_steps_on
+from benchmarks.published.rows import PublishedStep
+from benchmarks.published.steps import steps_on
+from tpugraphs.assumptions.entries import entries_of
+from tpugraphs.assumptions.passes import PassAssumptions
 from tpugraphs.assumptions.table import Assumptions
-from tpugraphs.programs.transformer.setup import TYPES
 from tpugraphs.timing.learning.steps import KernelFit, StepFit
 from tpugraphs.timing.learning.task import Models
 from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.model.workload import Workload
 
 # This says whether the fold that judges the first step may learn from the second.
-Fold = Callable[[Step, Step], bool]
+Fold = Callable[[PublishedStep, PublishedStep], bool]
 
 
-def other_sources(judged: Step, other: Step) -> bool:
-    """Leaves out the step's whole source, and the same model on the same chip from any source.
+def all_steps_on(platform: str) -> list[PublishedStep]:
+    """Returns the steps of language models and of all other models on a platform."""
+    return [*steps_on(platform), *model_steps_on(platform)]
 
-    Models with the same depth and width count as the same, as Llama 3 8B and Mistral 7B do.
-    """
-    is_same_model = (other.layers, other.d_model) == (judged.layers, judged.d_model)
-    is_twin = is_same_model and other.device == judged.device
+
+def other_families(judged: PublishedStep, other: PublishedStep) -> bool:
+    """Leaves out all steps of the same family of models, such as all U-Nets."""
+    return other.family != judged.family
+
+
+def other_sources(judged: PublishedStep, other: PublishedStep) -> bool:
+    """Leaves out the step's whole source, and the same model on the same chip from any source."""
+    is_twin = other.architecture == judged.architecture and other.device == judged.device
     return other.repository != judged.repository and not is_twin
 
 
-def other_groups(judged: Step, other: Step) -> bool:
+def other_groups(judged: PublishedStep, other: PublishedStep) -> bool:
     """Leaves out only the step's group: its family of models, on its device, from its source."""
     return other.group != judged.group
 
@@ -43,33 +51,59 @@ class Folds:
             step again for each of them.
 
     Attributes:
-        workloads: each timed step, as it is planned before any fit to steps.
+        plans: the kernels and the memory of each step, before any fit to steps.
+        workloads: the same kernels of each timed step, with their work.
+        teachers: the steps that teach.
     """
 
     def __init__(
-        self, steps: Sequence[Step], prior: KernelFit, *, fits_passes: bool = True
+        self, steps: Sequence[PublishedStep], prior: KernelFit, *, fits_passes: bool = True
     ) -> None:
-        table = prior.models[steps[0].platform].assumptions
-        self.workloads = {step: step.workload(table) for step in steps if step.is_timed}
-        self._teachers = [step for step in steps if step.teaches]
-        step_of = {self.workloads[step]: step for step in self._teachers}
+        self.prior = prior
+        self._table = prior.models[steps[0].platform].assumptions
+        self.plans = {step: step.plan(self._table) for step in steps}
+        self.workloads = {step: step.workload(self.plans[step]) for step in steps if step.is_timed}
+        self.teachers = [step for step in steps if step.teaches]
+        step_of = {self.workloads[step]: step for step in self.teachers}
 
         def replan(workload: Workload, assumptions: Assumptions) -> Workload:
-            return step_of[workload].workload(assumptions)
+            return self.workload_under(assumptions, step_of[workload])
 
-        self._fit = StepFit(list(step_of), prior, replan if fits_passes else None)
-        self._fitted: dict[tuple[bool, ...], Models] = {}
+        self._fit = StepFit(
+            list(step_of),
+            prior,
+            replan if fits_passes else None,
+            sources=[step.repository for step in self.teachers],
+            families=[step.family for step in self.teachers],
+        )
+        self._fitted: dict[bytes, Models] = {}
 
-    def model_judging(self, step: Step, fold: Fold) -> DeviceModel:
+    def workload_under(self, assumptions: Assumptions, step: PublishedStep) -> Workload:
+        """Returns the step's workload, which is planned again only if the passes would differ."""
+        names = entries_of(PassAssumptions)
+        if all(getattr(assumptions, name) == getattr(self._table, name) for name in names):
+            return self.workloads[step]
+        return step.workload(step.plan(assumptions))
+
+    def model_judging(self, step: PublishedStep, fold: Fold) -> DeviceModel:
         """Returns the model of the step's device that has learned only what the fold allows."""
-        is_taught = tuple(fold(step, teacher) for teacher in self._teachers)
-        if is_taught not in self._fitted:
-            self._fitted[is_taught] = self._fit.models(np.array(is_taught))
-        return self._fitted[is_taught][step.device]
+        is_taught = self._is_taught(step, fold)
+        if is_taught.tobytes() not in self._fitted:
+            self._fitted[is_taught.tobytes()] = self._fit.models(is_taught)
+        return self._fitted[is_taught.tobytes()][step.device]
+
+    def remaining_errors(self, step: PublishedStep, fold: Fold) -> dict[PublishedStep, float]:
+        """Returns the log errors that the fold's fit leaves on the steps that it learns from."""
+        is_taught = self._is_taught(step, fold)
+        errors = zip(self.teachers, self._fit.log_errors(is_taught), is_taught, strict=True)
+        return {teacher: float(error) for teacher, error, is_kept in errors if is_kept}
 
     def taught_by_all(self) -> Models:
         """Returns the models with no step left out."""
-        return self._fit.models(np.ones(len(self._teachers), bool))
+        return self._fit.models(np.ones(len(self.teachers), bool))
+
+    def _is_taught(self, step: PublishedStep, fold: Fold) -> np.ndarray:
+        return np.array([fold(step, teacher) for teacher in self.teachers])
 
 
 def with_assumptions(prior: KernelFit, **changes: object) -> KernelFit:
@@ -79,40 +113,3 @@ def with_assumptions(prior: KernelFit, **changes: object) -> KernelFit:
         for name, model in prior.models.items()
     }
     return prior._replace(models=models)
-
-
-def seconds_at_peak(step: Step) -> float:
-    """Returns the time from which both rules of thumb start.
-
-    Training does 6 FLOPs for each token and each weight that it meets, and attention, at the peak
-    rate of bfloat16. Decoding reads all weights and the whole cache once, at the peak bandwidth.
-    """
-    model = step.transformer
-    device = step.cluster.device
-    devices = step.chips * device.devices_per_chip
-    tokens = step.global_batch * step.seq_len
-    if step.kind == "decode":
-        cached = 2 * model.layers * model.kv_heads * model.head_dim * tokens
-        read_bytes = (model.parameters + cached) * np.dtype(TYPES[step.weight_dtype]).itemsize
-        return read_bytes / devices / device.memory_bandwidth
-    only_looked_up = 0 if model.tied_embeddings else model.vocab * model.d_model
-    attention = model.layers * model.heads * model.head_dim * step.seq_len
-    flops = 6 * tokens * (model.active_parameters - only_looked_up + attention)
-    return flops / devices / device.matrix_flops
-
-
-def seconds_at_usual_utilisation(step: Step, steps: Sequence[Step], fold: Fold) -> float:
-    """Returns the time at the median utilisation of the like steps that the fold allows.
-
-    Those are of the same job, and if possible on the same device in the same precision. The result
-    is NaN if the fold leaves no step of that job.
-    """
-    others = [other for other in steps if other.kind == step.kind and fold(step, other)]
-    if step.is_plain and step.kind == "train":
-        others = [other for other in others if other.is_plain]
-    if not others:
-        return float("nan")
-    hardware = (step.device, step.compute_dtype)
-    alike = [other for other in others if (other.device, other.compute_dtype) == hardware]
-    utilisations = [seconds_at_peak(other) / other.step_seconds for other in alike or others]
-    return seconds_at_peak(step) / median(utilisations)

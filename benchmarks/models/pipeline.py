@@ -127,6 +127,7 @@ def _loss(sizes: Sizes, stacked: _Weights, tokens: Array) -> Array:
     return lax.pmean(lax.psum(losses[stages - 1 :].mean(), "pipeline"), "expert")
 
 
+@jax.checkpoint  # Otherwise its float32 logits would be passed from one `cond` to another.
 def _cross_entropy(table: Array, hidden: Array, tokens: Array) -> Array:
     logits = (_normalised(hidden) @ table.T).astype(jnp.float32)
     labels = jax.nn.one_hot(jnp.roll(tokens, -1, axis=1), len(table))

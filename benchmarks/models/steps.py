@@ -101,7 +101,9 @@ def pmapped_step(model: Model, batch: int, training: Training, mesh: Mesh) -> Pr
     args = (state, model.inputs(local_batch), jax.ShapeDtypeStruct((), jnp.int32))
     stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((mesh.size, *x.shape), x.dtype), args)
     step = partial(_train_step, model, training, _PMAP_AXIS)
-    return Program(jax.pmap(step, _PMAP_AXIS, devices=list(mesh.devices.flat), donate_argnums=0), stacked)
+    return Program(
+        jax.pmap(step, _PMAP_AXIS, devices=list(mesh.devices.flat), donate_argnums=0), stacked
+    )
 
 
 def _variables_of(model: Model, batch: int) -> dict[str, jax.ShapeDtypeStruct]:

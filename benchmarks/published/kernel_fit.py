@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from benchmarks.published.tables import FOLDER
-from tpugraphs.assumptions.table import fitted_parameters
+from tpugraphs.assumptions.table import default_assumptions, fitted_parameters
 from tpugraphs.base.files import write_atomically
 from tpugraphs.hardware.roofline import Roofline
 from tpugraphs.timing.learning import storage
@@ -39,16 +39,17 @@ def write_kernel_fit(fit: KernelFit) -> None:
 def read_kernel_fit(platform: str) -> KernelFit:
     """Returns the shipped models of a platform, as they were before they learned from steps."""
     arrays = _read_arrays()
-    at_their_priors = dict.fromkeys(fitted_parameters(platform, "steps"), 0.0)
+    taught_by_kernels = fitted_parameters(platform, "kernels")
     models = {}
     information = {}
     for name, shipped in storage.read(PRETRAINED).items():
         if shipped.platform != platform or f"{name}/roofline" not in arrays:
             continue
+        fitted = {key: getattr(shipped.assumptions, key) for key in taught_by_kernels}
         models[name] = replace(
             shipped,
             roofline=Roofline(arrays[f"{name}/roofline"]),
-            assumptions=shipped.assumptions.moved(platform, at_their_priors),
+            assumptions=replace(default_assumptions(platform), **fitted),
             programs=int(arrays[f"{name}/programs"]),
             steps=None,
         )

@@ -25,7 +25,11 @@ from tpugraphs.hardware.slices import Slice, slice_named
 Style = Literal["usual", "jit", "pmap", "scanned"]
 
 _DROPOUT = 0.1
-_FAMILIES_WITH_DROPOUT = ("bert", "t5", "efficientnet")  # Others have it only if their notes say so.
+_FAMILIES_WITH_DROPOUT = (
+    "bert",
+    "t5",
+    "efficientnet",
+)  # Others have it only if their notes say so.
 # Flash attention starts at one of these lengths. The first keeps it from short texts.
 _USUAL_FLASH_LENGTH = 1024
 _LONG_FLASH_LENGTH = 4096
@@ -42,6 +46,7 @@ class ModelStep(PublishedStep):
     batch: int
     input: str
     sharding: str
+    mfu: float
     optimiser: str = ""
     attention: str = ""
     style: Style = "usual"
@@ -112,7 +117,8 @@ class ModelStep(PublishedStep):
         # TensorFlow's steps are written for one replica, and so are those of the sources' ResNets.
         if self.framework == "tf-xla" or self.family == "resnet":
             return "pmap"
-        return "scanned" if self.family == "dit" else "jit"
+        is_scanned = self.family == "dit" and (self.job == "infer" or self.remat != "none")
+        return "scanned" if is_scanned else "jit"
 
     def _settings(self) -> Settings:
         has_dropout = self.family in _FAMILIES_WITH_DROPOUT or "dropout 0.1" in self.notes

@@ -82,9 +82,8 @@ class PublishedStep(ABC):
         """Returns the step's kernels, as our compiler passes predict them with `assumptions`."""
         return plan_of(_module_of(self), self.cluster.assuming(assumptions))
 
-    def workload(self, assumptions: Assumptions) -> Workload:
-        """Returns the step's kernels and measured time for fitting, under its group's name."""
-        plan = self.plan(assumptions)
+    def workload(self, plan: Plan) -> Workload:
+        """Returns the plan's kernels and the measured time for fitting, under the group's name."""
         profile = tg.Profile(
             self.group, self.device, self.step_seconds, {}, plan.schedule, ran_on=plan.cluster
         )

@@ -118,6 +118,7 @@ class Step(_Sizes, PublishedStep):
             "attention": self.attention,
             "weights": self.weight_dtype,
             "matmuls": self.compute_dtype,
+            "logits": "whole" if "whole logits" in self.notes else "tiled",
         }
         if self.kind == "decode":  # The sources quantise the cache as they do the weights.
             options["cache"] = self.weight_dtype

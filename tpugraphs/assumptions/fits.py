@@ -79,8 +79,18 @@ class FitAssumptions:
         "groups",
         "It takes this many groups of steps to teach a platform. Fewer only scale their devices.",
     )
-    step_noise: float = guess(
-        0.08, "log", "A version of the software, or a compiler flag, moves a step by this much."
+    least_step_noise: float = guess(
+        0.08,
+        "log",
+        "The noise of a step's time is fitted, but never below this. A version of the software, or "
+        "a compiler flag, moves a step by so much.",
+    )
+    source_width: float = guess(
+        0.1,
+        "log",
+        "All steps of one source may be faster or slower by this much, since they share their code "
+        "and its tuning.",
+        source="It was chosen among three values, with `benchmarks.time_steps` in view.",
     )
     least_step_half_width: float = guess(
         0.03, "log", "No step's interval is narrower, since one recipe varies so from run to run."

@@ -2,6 +2,10 @@
 
 Steps of one name are a *group*, such as those of one model on one device from one source. They
 share their faults, so a group counts for less than its rows, and is left out whole.
+
+The steps of one *source* also share its code, which may be tuned well or badly. So each source has
+an offset of its own, as in a mixed-effects model. The offsets keep one source's habits out of the
+model, and are not a part of it.
 """
 
 import math
@@ -63,10 +67,18 @@ class StepFit:
         steps: the steps that may be learned from.
         prior: the models before any step.
         replan: without it, the parameters of our compiler's passes stay as they are.
+        sources: the source of each step, if that is known.
+        families: the family of models that each step belongs to, if that is known.
     """
 
     def __init__(
-        self, steps: Sequence[Workload], prior: KernelFit, replan: Replan | None = None
+        self,
+        steps: Sequence[Workload],
+        prior: KernelFit,
+        replan: Replan | None = None,
+        *,
+        sources: Sequence[str] = (),
+        families: Sequence[str] = (),
     ) -> None:
         platform = steps[0].platform
         self.steps = list(steps)
@@ -75,6 +87,11 @@ class StepFit:
         self._settings = fit_assumptions(platform)
         self._parameters = fitted_parameters(platform, "steps")
         self._replan = replan
+        # Each of these labels the steps. The interval comes from leaving out one label at a time.
+        self._labellings = [np.array(x) for x in (sources, families) if x] or [self.groups]
+        is_of_source = [[source == other for other in sorted(set(sources))] for source in sources]
+        source_columns = np.reshape(is_of_source, (len(steps), len(set(sources))))
+        self._source_slopes = self._settings.source_width * source_columns
 
         of_platform = prior.models.get(platform) or DeviceModel.untrained(platform)
         devices = {step.cluster.device.name for step in steps}
@@ -116,6 +133,10 @@ class StepFit:
                 steps=Steps(half_widths, sustained=sustained.get(generation, 1)),
             )
         return models
+
+    def log_errors(self, is_taught: np.ndarray) -> np.ndarray:
+        """Returns the log error on each of the `steps`, once these have been learned from."""
+        return self._log_errors + self._jacobian @ self._offsets(is_taught)
 
     def _linearise(self, step: Workload) -> tuple[float, float, np.ndarray]:
         """Returns a step's log error, its share of plain matmuls, and the error's slopes."""
@@ -165,21 +186,26 @@ class StepFit:
 
     def _offsets(self, is_taught: np.ndarray) -> np.ndarray:
         """Minimises a pseudo-Huber loss and the Gaussian prior, by reweighted least squares."""
-        noise = self._settings.step_noise
         groups = self.groups[is_taught].tolist()
         group_sizes = Counter(groups)
         sizes = np.array([group_sizes[group] for group in groups], float)
-        weights = sizes ** (self._settings.group_weight_power - 1) / noise**2
-        jacobian = self._jacobian[is_taught]
+        weights = sizes ** (self._settings.group_weight_power - 1)
+        jacobian = np.hstack([self._jacobian, self._source_slopes])[is_taught]
         errors = self._log_errors[is_taught]
+        source_count = self._source_slopes.shape[1]
+        prior_precision = linalg.block_diag(self._prior_precision, np.eye(source_count))
 
         offsets = np.zeros(jacobian.shape[1])
-        for _ in range(self._settings.reweighting_rounds):
-            # A row weighs less the further it lies off.
-            row_weights = weights / np.hypot(1, (errors + jacobian @ offsets) / noise)
+        for _ in range(self._settings.reweighting_rounds if groups else 0):
+            # The noise is what the fit cannot explain. A row weighs less the further it lies off.
+            residuals = errors + jacobian @ offsets
+            noise = math.sqrt(np.average(residuals**2, weights=weights))
+            noise = max(noise, self._settings.least_step_noise)
+            row_weights = weights / noise**2 / np.hypot(1, residuals / noise)
             weighted = jacobian.T * row_weights
-            precision = self._prior_precision + weighted @ jacobian
+            precision = prior_precision + weighted @ jacobian
             offsets = -linalg.solve(precision, weighted @ errors, assume_a="pos")
+        offsets = offsets[: len(self._prior_precision)]
 
         # No kernel runs faster within a step than alone, and no parameter falls below 0.
         of_rooflines, of_generations, of_parameters = self._parts(offsets)
@@ -194,21 +220,27 @@ class StepFit:
     def _half_widths(self, is_taught: np.ndarray) -> tuple[float, float]:
         """Returns the interval's half-width for the time in plain matmuls, and for the rest.
 
-        They come from each group's errors when it is left out. Plain matmuls are known best, so an
-        interval grows with the share of all other work.
+        They come from the steps' errors when their whole source or family is left out, or else
+        their group. Plain matmuls are known best, so an interval grows with the share of all other
+        work.
         """
-        errors = np.zeros(len(self.steps))
-        for group in np.unique(self.groups[is_taught]):
-            is_left_out = self.groups == group
-            offsets = self._offsets(is_taught & ~is_left_out)
-            errors[is_left_out] = (self._log_errors + self._jacobian @ offsets)[is_left_out]
-        errors = errors[is_taught]
-        shares = np.column_stack([self._matmul_shares, 1 - self._matmul_shares])[is_taught]
+        by_labelling = [self._errors_left_out(labels, is_taught) for labels in self._labellings]
+        errors = np.concatenate(by_labelling)
+        matmul_shares = np.tile(self._matmul_shares[is_taught], len(by_labelling))
+        shares = np.column_stack([matmul_shares, 1 - matmul_shares])
 
         typical, _ = optimize.nnls(shares, np.abs(errors))
         typical = typical.clip(self._settings.least_step_half_width)
         of_matmuls, of_others = typical * half_width_of(errors / (shares @ typical), self._platform)
         return float(of_matmuls), float(of_others)
+
+    def _errors_left_out(self, labels: np.ndarray, is_taught: np.ndarray) -> np.ndarray:
+        """Returns the log error on each taught step, by a fit without the steps of its label."""
+        errors = np.zeros(len(self.steps))
+        for label in np.unique(labels[is_taught]):
+            is_left_out = labels == label
+            errors[is_left_out] = self.log_errors(is_taught & ~is_left_out)[is_left_out]
+        return errors[is_taught]
 
 
 def corrected(model: DeviceModel, workloads: Sequence[Workload]) -> DeviceModel:

@@ -194,8 +194,8 @@ class TimeTask(Task[Models]):
         weights: Weights = {}
         for device, examples in self._examples.items():
             network = KernelNetwork(examples.architecture, nnx.Rngs(self.seed))
-            _fit_standardiser(network.node_scale, [graph.nodes for graph in examples.graphs])
-            _fit_standardiser(network.kernel_scale, [graph.kernel for graph in examples.graphs])
+            fit_standardiser(network.node_scale, [graph.nodes for graph in examples.graphs])
+            fit_standardiser(network.kernel_scale, [graph.kernel for graph in examples.graphs])
             for name, array in weights_of(network).items():
                 weights[f"{device}/{name}"] = array
         return weights
@@ -272,7 +272,7 @@ def _architecture_for(platform: str, works: Sequence[Work]) -> Architecture:
     )
 
 
-def _fit_standardiser(standardiser: layers.Standardiser, features: Sequence[np.ndarray]) -> None:
+def fit_standardiser(standardiser: layers.Standardiser, features: Sequence[np.ndarray]) -> None:
     """Sets a standardiser's mean and standard deviation from all the rows of these arrays."""
     rows = np.vstack(features, dtype=np.float32)
     deviation = np.maximum(rows.std(axis=0), _SETTINGS.least_feature_deviation)

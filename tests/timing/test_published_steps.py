@@ -10,13 +10,15 @@ from benchmarks.published import modules
 from benchmarks.published.attention import attention_kernels
 from benchmarks.published.collectives import collectives
 from benchmarks.published.kernel_fit import read_kernel_fit
+from benchmarks.published.model_steps import model_steps_on
 from benchmarks.published.programs import small_programs, v6e_programs
 from benchmarks.published.steps import steps_on
-from benchmarks.step_folds import other_sources
+from benchmarks.step_folds import all_steps_on, other_families, other_sources
 from tests.manual import ROOT
 from tpugraphs.timing.time_model import PRETRAINED
 
 STEPS = {step.id: step for platform in ("tpu", "gpu") for step in steps_on(platform)}
+MODELS = {step.id: step for platform in ("tpu", "gpu") for step in model_steps_on(platform)}
 # These span the devices, the axes and the jobs. They were chosen among the steps that the shipped
 # model gets right, so that a change which spoils one of them shows.
 DOZEN = [
@@ -50,6 +52,35 @@ def test_the_shipped_model_holds_a_published_step_to_its_time(name):
     assert not estimate.unknown
 
 
+@pytest.mark.parametrize(
+    "name", ["flax-rn50-v3-4", "maxdiff-wan14b-infer-7x-4-flash", "toolbox-vitb16-pre-a100"]
+)
+def test_the_shipped_model_holds_another_models_step_to_its_time(name):
+    """These are written with `pmap`, with a scan over split sequences, and with dropout."""
+    step = MODELS[name]
+    function, args = step.program()
+    estimate = tg.estimate(function, *args, device=step.cluster.name)
+    assert estimate.seconds == pytest.approx(step.step_seconds, rel=0.2)
+    assert estimate.fits
+
+
+@pytest.mark.parametrize("name", ["keras-bert-fit", "keras-lora-gemma7b", "toolbox-t5small-a100-8"])
+def test_a_rebuilt_model_has_the_flops_that_its_row_states(name):
+    function, args = MODELS[name].forward_pass().program()
+    kernels = tg.estimate(function, *args, device="tpu-v5e").kernels
+    flops = sum(kernel.flops * kernel.count for kernel in kernels)
+    assert flops == pytest.approx(MODELS[name].stated_forward_flops, rel=0.02)
+
+
+def test_a_fold_of_another_model_knows_nothing_of_its_family_or_of_any_round_of_mlperf():
+    judged = MODELS["mlperf0.7-rn50-v3-16"]
+    steps = all_steps_on("tpu")
+    assert "resnet" not in {step.family for step in steps if other_families(judged, step)}
+    taught = [step for step in steps if other_sources(judged, step)]
+    assert not [step for step in taught if "mlperf" in step.id or "rn50" in step.id]
+    assert "language model" in {step.family for step in taught}
+
+
 def test_every_row_has_a_source_and_a_model():
     assert len(STEPS) == len(steps_on("tpu")) + len(steps_on("gpu"))
     for step in STEPS.values():
@@ -76,6 +107,7 @@ def test_the_cache_of_modules_depends_on_all_code_that_makes_one():
         "xla/internals/pallas.py",
     ):
         assert f"tpugraphs/{name}" in files
+    assert "benchmarks/models/unets.py" in files
     assert not [name for name in files if name.startswith("tpugraphs/ranking")]
 
 

@@ -173,10 +173,11 @@ class KernelAssumptions:
         source="Google Cloud's page on bfloat16.",
     )
     cumulative_tree_ops: float = guess(
-        by_platform(tpu=4, gpu=0, cpu=0),
+        by_platform(tpu=4, gpu=4, cpu=0),
         "vector operations for each level",
         "The compiler turns a long cumulative sum into a tree, each level of which costs this for "
         "each element. With 0, it builds no tree.",
+        source="XLA's ReduceWindowRewriter. The cost is our judgement.",
     )
 
     # Reductions and loops.

@@ -157,7 +157,8 @@ def _on_networks(clusters: Mapping[str, Slice]) -> list[str]:
 
 
 def _memory_advice(candidate: Candidate, clusters: Mapping[str, Slice]) -> str:
-    return more_memory_advice(peak_of(candidate), clusters[candidate.device].device)
+    highest_peak = candidate.peak_interval[1] if candidate.peak_interval else peak_of(candidate)
+    return more_memory_advice(highest_peak, clusters[candidate.device].device)
 
 
 def _joined(sentences: Sequence[str]) -> str:

@@ -37,8 +37,8 @@ class Candidate:
         interval: a range of seconds that holds the true time in 80% of cases. A lower bound has
             none.
         peak_bytes: the predicted peak of memory. It is only a lower bound in tier 1.
-        fits: whether that peak fits in the device's memory, or None if a lower bound leaves it
-            open.
+        fits: whether it is safe to say that the program fits in the device's memory, or None if a
+            lower bound leaves that open.
         measured_seconds: the time that it took on the device, if it was run.
         measured_spread: the uncertainty of `measured_seconds`, as a share of it.
         failure: what went wrong, if it raised, hung, crashed or gave other results than the rest.
@@ -61,6 +61,8 @@ class Candidate:
         cost: the dollars of the whole job, or of one call without `tokens`, if there are prices.
         hourly_cost: the dollars of an hour of its whole slice, if there are prices. Candidates are
             then ranked by cost.
+        peak_interval: a range of bytes in which the real peak should lie. `fits` goes by its upper
+            end. A lower bound has none.
 
     Examples:
         >>> import tpugraphs as tg
@@ -92,6 +94,7 @@ class Candidate:
     days: float | None = None
     cost: float | None = None
     hourly_cost: float | None = None
+    peak_interval: tuple[int, int] | None = None
 
 
 def is_viable(candidate: Candidate) -> bool:

@@ -211,6 +211,7 @@ class Tiers:
             seconds=estimate.seconds,
             interval=None if estimate.unknown else estimate.interval,
             peak_bytes=estimate.peak_bytes,
+            peak_interval=estimate.peak_interval,
             fits=estimate.fits,
             split={
                 "compute": estimate.split["matrix"] + estimate.split["vector"],

@@ -60,7 +60,7 @@ class _CopyInserter:
             if index in overwritten and self._must_be_preserved(operand):
                 op.operands[index] = self._copy(operand, operand.shape)
             elif self._assumed.copies_into_layouts:
-                axes = _axes_for_matrix_unit(op, index)
+                axes = _axes_for_matrix_unit(op, index, self._assumed)
                 if axes:
                     op.operands[index] = self._in_layout(operand, _tiled(operand.shape, axes))
 
@@ -75,7 +75,7 @@ class _CopyInserter:
 
     def as_result(self, op: Op) -> Op:
         """Returns the op, or the copy of it that the program must return in its place."""
-        if self._assumed.copies_into_layouts:
+        if self._assumed.copies_into_layouts and self._assumed.pads_to_tiles:
             axes = _axes_after_convolution(op, self._assumed)
             if axes:
                 default_shape = op.shape
@@ -118,10 +118,10 @@ def _overwritten_operands(op: Op, loops_by_state: dict[Op, Op]) -> Collection[in
     return (0,) if op.opcode in opcodes.UPDATES else ()
 
 
-def _axes_for_matrix_unit(op: Op, index: int) -> _TiledAxes:
+def _axes_for_matrix_unit(op: Op, index: int, assumed: Assumptions) -> _TiledAxes:
     """Returns the axes that the matrix unit needs tiled in this operand, unless they are."""
     shape = op.operands[index].shape
-    if op.opcode == "convolution" and index == 0:
+    if op.opcode == "convolution" and index == 0 and assumed.pads_to_tiles:
         axes = op.proto.convolution
         return _convolution_axes(shape, axes.input_feature, axes.input_batch)
     if op.opcode == "dot" and len(shape.dims) > 2:

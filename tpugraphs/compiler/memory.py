@@ -54,6 +54,7 @@ class Usage:
         levels: the bytes in use while each kernel runs.
         arguments: the program's parameters.
         donated: the parameter numbers of the arguments whose memory the program may reuse.
+        result_bytes: the size of the program's results.
     """
 
     peak: float
@@ -61,11 +62,16 @@ class Usage:
     levels: dict[Kernel, float] = field(default_factory=dict)
     arguments: list[Op] = field(default_factory=list)
     donated: Collection[int] = ()
+    result_bytes: float = 0
 
     @property
     def temporary_bytes(self) -> float:
-        """The part of the peak beyond the program's arguments, which depends on the compiler."""
-        return max(0, self.peak - sum(argument.bytes for argument in self.arguments))
+        """The part of the peak beyond the arguments and results, which depends on the compiler."""
+        donated_bytes = sum(
+            op.bytes for op in self.arguments if op.proto.parameter_number in self.donated
+        )
+        argument_bytes = sum(op.bytes for op in self.arguments)
+        return max(0, self.peak - argument_bytes - max(0, self.result_bytes - donated_bytes))
 
 
 class Buffers:
@@ -156,7 +162,7 @@ def usage_of(
 
     simulator = _HeapSimulator(buffers)
     peak = simulator.run(schedule, _total_size(held), held, freeable, is_entry=True)
-    return Usage(peak.level, peak.alive, simulator.levels, arguments, donated)
+    return Usage(peak.level, peak.alive, simulator.levels, arguments, donated, schedule.root.bytes)
 
 
 @dataclass(slots=True)

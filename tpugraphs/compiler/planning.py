@@ -52,11 +52,11 @@ class Plan(NamedTuple):
         if self.route == "compiled":
             return self.peak_bytes, self.peak_bytes
         temporary_bytes = self.usage.temporary_bytes
-        argument_bytes = self.usage.peak - temporary_bytes
+        fixed_bytes = self.usage.peak - temporary_bytes
         low, high = self.cluster.device.assumptions.temporary_ratios
         return (
-            round(argument_bytes + low * temporary_bytes),
-            round(argument_bytes + high * temporary_bytes),
+            round(fixed_bytes + low * temporary_bytes),
+            round(fixed_bytes + high * temporary_bytes),
         )
 
 

@@ -96,9 +96,9 @@ class PredictedBackend:
 def _room_for(usage: Usage, device: Device) -> float:
     """Returns the highest peak of our passes at which the program is still said to fit."""
     assumed = device.assumptions
-    argument_bytes = usage.peak - usage.temporary_bytes
+    fixed_bytes = usage.peak - usage.temporary_bytes
     growth = (1 + assumed.fragmentation) * assumed.temporary_ratios[1]
-    return argument_bytes + (device.memory_bytes - argument_bytes) / growth
+    return fixed_bytes + (device.memory_bytes - fixed_bytes) / growth
 
 
 def _planned_to_fit(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:

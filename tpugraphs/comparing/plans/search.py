@@ -132,9 +132,10 @@ class _TrainingSearch:
             candidate = self._candidates[number]
             sketch = self._sketches[number]
             is_estimated = candidate.tier > BOUNDED and not candidate.failure
-            if is_estimated and candidate.seconds and candidate.peak_bytes:
+            if is_estimated and candidate.seconds and candidate.peak_interval:
                 time_ratio = candidate.seconds / sketch.seconds
-                ratios[number] = Sketch(time_ratio, candidate.peak_bytes / sketch.bytes)
+                _, highest_peak = candidate.peak_interval  # This decides whether a plan fits.
+                ratios[number] = Sketch(time_ratio, highest_peak / sketch.bytes)
         return ratios
 
 

@@ -40,6 +40,7 @@ WHICH_PYTHON = $(BIN)/python
 PACKAGES = --editable ".[$*]"
 .venv-lowest/installed: WHICH_PYTHON = 3.11
 .venv-lowest/installed: PACKAGES = --resolution lowest-direct --editable .
+.venv-gpu-compiler/installed: PACKAGES = --editable ".[gpu-compiler]" grimp
 .venv-newest/installed: WHICH_PYTHON = >=3.13
 .venv-newest/installed: PACKAGES = --editable .
 .venv-gpu-newest/installed: WHICH_PYTHON = >=3.13

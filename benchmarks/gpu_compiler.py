@@ -1,8 +1,11 @@
 """Sets our compiler passes beside XLA's own GPU compiler, on the steps of real models.
 
-    python -m benchmarks.gpu_compiler
+    make .venv-gpu-compiler/installed
+    .venv-gpu-compiler/bin/python -m benchmarks.gpu_compiler
 
-It needs the extra `gpu-compiler`, but no GPU and no data. The first run takes about ten minutes.
+That environment has the extra `gpu-compiler`. It needs no GPU and no data.
+The first run takes about ten minutes.
+
 Both routes are timed by the shipped model, so their times differ only through their kernels. These
 are a compiler's plans, and no measurements.
 
@@ -12,6 +15,7 @@ too, with the percentiles behind the assumption `temporary_ratios`.
 """
 
 import os
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -31,25 +35,21 @@ class Compared(NamedTuple):
 
     Attributes:
         time_ratio: our time, as a multiple of that of the compiler's kernels.
-        argument_bytes: the size of its arguments, which is the same by both.
+        fixed_bytes: the size of its arguments, its results and its loops' state.
         our_temporaries: the most further bytes that our passes find to be in use at once.
         their_temporaries: the further bytes that the compiler asks for.
     """
 
     family: str
     time_ratio: float
-    argument_bytes: float
+    fixed_bytes: float
     our_temporaries: float
     their_temporaries: float
 
-    @property
-    def temporary_ratio(self) -> float:
-        return self.their_temporaries / self.our_temporaries
-
     def peak_ratio(self, growth: float) -> float:
         """Returns our peak over the compiler's, if our temporaries grow by this factor."""
-        ours = self.argument_bytes + growth * self.our_temporaries
-        return ours / (self.argument_bytes + self.their_temporaries)
+        ours = self.fixed_bytes + growth * self.our_temporaries
+        return ours / (self.fixed_bytes + self.their_temporaries)
 
 
 def compare(step: ModelStep) -> Compared:
@@ -62,17 +62,25 @@ def compare(step: ModelStep) -> Compared:
         assert plans[route].route == route, "install the extra gpu-compiler"
     ours = plans["predicted"]
     theirs = plans["compiled"]
+    fixed_bytes = ours.usage.peak - ours.usage.temporary_bytes
     return Compared(
         family=step.family,
         time_ratio=estimate_plan(ours, model).seconds / estimate_plan(theirs, model).seconds,
-        argument_bytes=ours.usage.peak - ours.usage.temporary_bytes,
+        fixed_bytes=fixed_bytes,
         our_temporaries=ours.usage.temporary_bytes / (1 + model.assumptions.fragmentation),
-        their_temporaries=theirs.usage.temporary_bytes,
+        their_temporaries=theirs.usage.peak - fixed_bytes,
     )
 
 
-def _growth(programs: list[Compared]) -> float:
-    return float(np.median([program.temporary_ratio for program in programs]))
+def _growth(programs: list[Compared], quantile: float = 0.5) -> float:
+    """Returns a quantile of the compiler's temporaries over ours.
+
+    A program weighs as much as its temporaries' share of its peak, since a wrong factor costs so
+    much there.
+    """
+    ratios = [program.their_temporaries / program.our_temporaries for program in programs]
+    shares = [x.our_temporaries / (x.fixed_bytes + x.our_temporaries) for x in programs]
+    return float(np.quantile(ratios, quantile, weights=shares, method="inverted_cdf"))
 
 
 def main() -> None:
@@ -89,7 +97,7 @@ def main() -> None:
     print_table(["ours / the compiler's", "time", "peak", "peak, unfitted"], rows)
 
     growth = _growth(programs)
-    low, high = np.quantile([program.temporary_ratio / growth for program in programs], [0.1, 0.9])
+    low, high = (_growth(programs, quantile) / growth for quantile in (0.1, 0.9))
     print(f"The fragmentation is {growth - 1:.2f}, and the ratios are {low:.2f} and {high:.2f}.")
 
     peak_errors = np.abs(np.subtract(peak_ratios, 1))
@@ -97,8 +105,8 @@ def main() -> None:
     report(
         [
             at_most("the peak's median error", np.median(peak_errors), 0.1),
-            at_least("peaks within 25%", np.mean(peak_errors <= 0.25), 0.9),
-            at_least("times within 15%", np.mean(time_errors <= 0.15), 0.8),
+            at_least("peaks within 25%", fmean(peak_errors <= 0.25), 0.9),
+            at_least("times within 15%", fmean(time_errors <= 0.15), 0.8),
         ]
     )
 

@@ -36,7 +36,7 @@ _PROGRAMS: dict[str, tuple[str, int, str, dict[str, Any]]] = {
 def small_steps() -> dict[str, ModelStep]:
     """Returns the programs by name, each as a step on one A100."""
     rows = {step.id: step for platform in ("tpu", "gpu") for step in model_steps_on(platform)}
-    alone = {"device": "gpu-a100", "chips": 1, "sharding": "single"}
+    alone: dict[str, Any] = {"device": "gpu-a100", "chips": 1, "sharding": "single"}
     steps = {}
     for name, (row_id, batch, sizes, settings) in _PROGRAMS.items():
         row = rows[row_id]

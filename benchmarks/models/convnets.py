@@ -126,7 +126,7 @@ class InvertedBottleneck(nn.Module):
     def __call__(self, images: Array) -> Array:
         convolved = partial(_convolved, self.settings)
         normalised = partial(_normalised, self.settings)
-        dense = partial(nn.Dense, **self.settings.types)
+        types = self.settings.types
         width = images.shape[-1] * self.expansion
 
         hidden = images
@@ -135,8 +135,8 @@ class InvertedBottleneck(nn.Module):
         hidden = nn.swish(normalised(convolved(hidden, width, self.size, self.stride, width)))
 
         squeezed_width = max(1, int(images.shape[-1] * self.squeezed_share))
-        squeezed = nn.swish(dense(squeezed_width)(hidden.mean(axis=(1, 2))))
-        hidden *= nn.sigmoid(dense(width)(squeezed))[:, None, None]
+        squeezed = nn.swish(nn.Dense(squeezed_width, **types)(hidden.mean(axis=(1, 2))))
+        hidden *= nn.sigmoid(nn.Dense(width, **types)(squeezed))[:, None, None]
 
         hidden = normalised(convolved(hidden, self.features, 1))
         return images + hidden if images.shape == hidden.shape else hidden

@@ -140,12 +140,12 @@ class DiffusionTransformer(Model):
     @nn.compact
     def __call__(self, batch: Batch) -> Array:
         settings = self.settings
-        dense = partial(nn.Dense, **settings.types)
         time = time_embedding(settings, batch["times"], self.sizes.width)
-        text = dense(self.sizes.width)(batch["text"])
-        tokens = settings.pinned(dense(self.sizes.width)(batch["patches"] + batch["noise"]))
-        tokens = self.blocks(tokens, text, time)
-        return dense(self.channels)(_modulated(settings, tokens, *_modulations(settings, time, 2)))
+        text = nn.Dense(self.sizes.width, **settings.types)(batch["text"])
+        tokens = nn.Dense(self.sizes.width, **settings.types)(batch["patches"] + batch["noise"])
+        tokens = self.blocks(settings.pinned(tokens), text, time)
+        tokens = _modulated(settings, tokens, *_modulations(settings, time, 2))
+        return nn.Dense(self.channels, **settings.types)(tokens)
 
     @nn.nowrap
     def blocks(self, tokens: Array, text: Array, time: Array) -> Array:

@@ -7,7 +7,7 @@ open, the program follows the usual code of its family, as the constants here re
 import re
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 
@@ -78,8 +78,8 @@ class ModelStep(PublishedStep):
     def forward_pass(self) -> Self:
         """Returns the step that `stated_forward_flops` describes: one example on one device."""
         dims = re.sub(r" (passes|frozen_\w+|microbatches)=\S+", "", self.dims)
-        alone = {"chips": 1, "sharding": "single", "remat": "none", "optimiser": ""}
-        return replace(self, dims=dims, job="infer", batch=1, **alone)  # type: ignore[arg-type]
+        alone: dict[str, Any] = {"chips": 1, "sharding": "single", "remat": "none", "optimiser": ""}
+        return replace(self, dims=dims, job="infer", batch=1, **alone)
 
     def tpu_slices(self) -> Slice:
         chip = slice_named(self.device)

@@ -116,6 +116,12 @@ class PassAssumptions:
     fuses_siblings: bool = rule(
         True, "Kernels that read the same array become one.", xla_pass="MultiOutputFusion"
     )
+    keeps_updates_apart: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "An update in place, such as a scan's write into its stack, never joins a kernel that has "
+        "other results.",
+        xla_pass="MultiOutputFusion, which refuses in-place ops on GPUs",
+    )
     longest_fused_chain: int = guess(
         200,
         "ops",
@@ -153,11 +159,10 @@ class PassAssumptions:
         source="`benchmarks.gpu_compiler` fits it to XLA's GPU compiler, and prints it.",
     )
     temporary_ratios: tuple[float, float] = guess(
-        by_platform(tpu=(0.8, 1.05), gpu=(0.88, 1.19), cpu=(1.0, 1.0)),
+        by_platform(tpu=(0.87, 1.22), gpu=(0.87, 1.22), cpu=(1.0, 1.0)),
         "ratios",
         "A compiler's memory for temporaries should lie between these multiples of our estimate.",
-        source="For GPUs, `benchmarks.gpu_compiler` prints the percentiles. For TPUs, they were "
-        "set with the published runs near the limit of memory in view.",
+        source="`benchmarks.gpu_compiler` prints these percentiles. TPUs are taken to be alike.",
     )
     keeps_arrays_on_chip: bool = rule(
         by_platform(tpu=True, gpu=False, cpu=False),

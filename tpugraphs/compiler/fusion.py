@@ -151,7 +151,10 @@ class _Fuser:
         elif opcode in _ENDINGS:
             if opcode == "dynamic-update-slice" and op.operands[0].opcode != "broadcast":
                 self.store(op.operands[0])
-            self._pin(op)
+            if opcode == "dynamic-update-slice" and self._assumed.keeps_updates_apart:
+                self._place(self._chain(op), self._new_group(loop_size=0))
+            else:
+                self._pin(op)
         elif opcode in _CHEAP and not self._is_relayout(op):
             self._add_cheap(op)
         else:

@@ -66,12 +66,17 @@ class Usage:
 
     @property
     def temporary_bytes(self) -> float:
-        """The part of the peak beyond the arguments and results, which depends on the compiler."""
+        """The part of the peak that depends on the compiler.
+
+        The rest is fixed by the program: its arguments, its results, and what its loops carry.
+        """
+        carried_bytes = sum(buffer.size for buffer in self.alive if buffer.op.opcode == "while")
         donated_bytes = sum(
             op.bytes for op in self.arguments if op.proto.parameter_number in self.donated
         )
         argument_bytes = sum(op.bytes for op in self.arguments)
-        return max(0, self.peak - argument_bytes - max(0, self.result_bytes - donated_bytes))
+        further_result_bytes = max(0, self.result_bytes - donated_bytes)
+        return max(0, self.peak - argument_bytes - further_result_bytes - carried_bytes)
 
 
 class Buffers:

@@ -120,6 +120,8 @@ class Step(_Sizes, PublishedStep):
             "matmuls": self.compute_dtype,
             "logits": "whole" if "whole logits" in self.notes else "tiled",
         }
+        if "unrolled" in self.notes:
+            options["loop"] = "unrolled"
         if self.kind == "decode":  # The sources quantise the cache as they do the weights.
             options["cache"] = self.weight_dtype
         return options

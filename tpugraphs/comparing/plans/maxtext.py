@@ -364,6 +364,8 @@ def _training(setup: Setup) -> Settings:
     tiles = loss_tiles(tokens, setup.model.vocab) if setup.logits == "tiled" else 1
     if tiles > 1:
         settings["num_vocab_tiling"] = tiles
+    if setup.is_unrolled:
+        settings["scan_layers"] = False
     return settings
 
 

@@ -24,7 +24,7 @@ from tpugraphs.programs.transformer.setup import QUANTISED_TYPES, TYPES, Setup
 def abstract_weights(setup: Setup) -> dict[str, Any]:
     """Returns the weights outside the layers by name, and the layers' weights under "layers".
 
-    That entry is a list, with a dict of `[layers, ...]` arrays for each kind of layer. As in
+    That entry is a list, with a dict of `[layers, ...]` arrays for each of `setup.stacks`. As in
     published checkpoints, only the layers' large matrices are ever quantised.
     """
     weights: dict[str, Any] = {}
@@ -32,7 +32,7 @@ def abstract_weights(setup: Setup) -> dict[str, Any]:
         weights[name] = _abstract_weight(setup, weight, stack_shape=(), may_be_quantised=False)
 
     weights["layers"] = []
-    for layer_kind, layers in layer_kinds(setup.model).items():
+    for layer_kind, layers in setup.stacks:
         stack = {}
         for name, weight in layer_weights(setup.model, layer_kind).items():
             is_large_matrix = len(weight.shape) > 1 and name != "router"

@@ -146,6 +146,7 @@ class Transformer(Dimensions):
         microbatches: int = 1,
         cache: str = "bfloat16",
         logits: str = "tiled",
+        loop: str = "scan",
     ) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
         """Builds one step of training or serving, as a JAX function. No weights are allocated.
 
@@ -185,6 +186,8 @@ class Transformer(Dimensions):
             cache: the type of the cached keys and values, which may be any that `matmuls` takes.
             logits: "tiled" if training computes its loss for some tokens at a time, or "whole" if
                 it holds the logits of all tokens, as most simple training loops do.
+            loop: "scan" if training runs its layers in one `jax.lax.scan`, or "unrolled" if in a
+                Python loop, which takes longer to estimate.
 
         Returns:
             A tuple of the jitted function, its arguments as shapes with shardings, and the number
@@ -216,6 +219,7 @@ class Transformer(Dimensions):
             "microbatches": microbatches,
             "cache": cache,
             "logits": logits,
+            "loop": loop,
         }
         setup = Setup.of(self, mesh, options)
         step, args = _BUILD_STEP[job](setup)
@@ -239,6 +243,8 @@ def _summary(setup: Setup) -> Summary:
         options[name] = getattr(setup, name) or "none"  # An empty `offload` is shown as "none".
     if setup.job == "train" and setup.logits == "whole":
         options["logits"] = setup.logits
+    if setup.is_unrolled:
+        options["loop"] = setup.loop
     return Summary(setup.model, options, setup.tokens, setup.length)
 
 

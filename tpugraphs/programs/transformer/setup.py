@@ -23,7 +23,14 @@ from jax.typing import DTypeLike
 
 from tpugraphs.base.arrays import round_up
 from tpugraphs.base.errors import InputError
-from tpugraphs.programs.transformer.dimensions import Dimensions, Tokens, Weight, flops_per_token
+from tpugraphs.programs.transformer.dimensions import (
+    Dimensions,
+    LayerKind,
+    Tokens,
+    Weight,
+    flops_per_token,
+    layer_kinds,
+)
 from tpugraphs.programs.transformer.remat import kept_activations, offloaded_activations
 
 Axes = tuple[str, ...]  # The names of some of a mesh's axes.
@@ -47,7 +54,7 @@ _LARGEST_COUNT = 2**31 - 1  # JAX indexes arrays with int32.
 class Setup:
     """The settings of one step. Making them checks them, and needs neither devices nor tracing.
 
-    The fields from `mesh` to `logits` are the arguments of `Transformer.build`, with their defaults
+    The fields from `mesh` to `loop` are the arguments of `Transformer.build`, with their defaults
     filled in.
 
     Attributes:
@@ -69,6 +76,7 @@ class Setup:
     microbatches: int
     cache: str
     logits: str
+    loop: str
     asked_length: int
 
     @classmethod
@@ -106,6 +114,7 @@ class Setup:
         _require_among("weights", self.weights, _TRAINED_TYPES if self.job == "train" else TYPES)
         _require_among("cache", self.cache, _COMPUTED_TYPES)
         _require_among("logits", self.logits, ("tiled", "whole"))
+        _require_among("loop", self.loop, ("scan", "unrolled"))
         # These two raise an error for a name that is not known.
         kept_activations(self.remat)
         offloaded_activations(self.offload)
@@ -159,6 +168,19 @@ class Setup:
         """The tokens of one call and their FLOPs, without padding."""
         count = self.batch if self.job == "decode" else self.batch * self.asked_length
         return Tokens(count, count * flops_per_token(self.model, self.job, self.asked_length))
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether each layer has its own weights and its own ops. Only training can be unrolled."""
+        return self.job == "train" and self.loop == "unrolled"
+
+    @property
+    def stacks(self) -> list[tuple[LayerKind, int]]:
+        """The kind and the number of the layers in each stack of weights."""
+        kinds = layer_kinds(self.model).items()
+        if self.is_unrolled:
+            return [(kind, 1) for kind, count in kinds for _ in range(count)]
+        return list(kinds)
 
     @property
     def offloaded(self) -> set[str]:

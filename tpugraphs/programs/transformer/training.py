@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
 from tpugraphs.programs.transformer.attention import attend
-from tpugraphs.programs.transformer.dimensions import LayerKind, layer_kinds
+from tpugraphs.programs.transformer.dimensions import LayerKind
 from tpugraphs.programs.transformer.layers import apply_layer, embed, replicated_table
 from tpugraphs.programs.transformer.matmuls import Weights
 from tpugraphs.programs.transformer.projections import project, rms_norm
@@ -99,13 +99,23 @@ def _forward_pass(setup: Setup, weights: Weights, tokens: Array) -> Array:
         attention = partial(attend_within, layer_kind.window)
         return apply_layer(setup, layer_kind, stored_weights, residual, attention)
 
-    residual = embed(setup, weights, tokens, positions)
     keeps_all_matmuls = setup.remat == "none"
-    for layer_kind, stack in zip(layer_kinds(setup.model), weights["layers"], strict=True):
-        policy = checkpoint_policy(setup.kept, setup.offloaded, keeps_all_matmuls=keeps_all_matmuls)
-        # Within a scan, XLA cannot merge the recomputation with the forward pass anyway.
-        body = jax.checkpoint(partial(train_layer, layer_kind), policy=policy, prevent_cse=False)
-        residual, _ = jax.lax.scan(body, residual, stack)
+    policy = checkpoint_policy(setup.kept, setup.offloaded, keeps_all_matmuls=keeps_all_matmuls)
+    # Within a scan, XLA cannot merge the recomputation with the forward pass anyway.
+    prevent_cse = setup.is_unrolled and not keeps_all_matmuls
+
+    def train_stack(layer_kind: LayerKind, residual: Array, stack: Weights) -> Array:
+        layer = partial(train_layer, layer_kind)
+        body = jax.checkpoint(layer, policy=policy, prevent_cse=prevent_cse)
+        if setup.is_unrolled:
+            return body(residual, jax.tree.map(lambda weight: weight[0], stack))[0]
+        return jax.lax.scan(body, residual, stack)[0]
+
+    # With `jit`, the unrolled layers of one kind are traced only once.
+    apply_stack = jax.jit(train_stack, static_argnums=0) if setup.is_unrolled else train_stack
+    residual = embed(setup, weights, tokens, positions)
+    for (layer_kind, _), stack in zip(setup.stacks, weights["layers"], strict=True):
+        residual = apply_stack(layer_kind, residual, stack)
     return residual
 
 

@@ -77,6 +77,17 @@ def test_it_trains_and_neither_remat_nor_microbatches_change_the_result():
     assert losses(remat="qkv", microbatches=2) == pytest.approx(plain, rel=1e-5)
 
 
+def test_unrolled_layers_with_whole_logits_give_the_same_loss():
+    step, (weights, moments, *batch) = on_this_machine(TINY, "train", length=8)
+    (stack,) = weights["layers"]
+    layers = [jax.tree.map(lambda x, n=n: x[n : n + 1], stack) for n in range(TINY.layers)]
+    unrolled_weights = jax.tree.map(jnp.copy, weights | {"layers": layers})
+    options = {"length": 8, "loop": "unrolled", "logits": "whole"}
+    unrolled, (_, unrolled_moments, *_) = on_this_machine(TINY, "train", **options)
+    *_, loss = unrolled(unrolled_weights, unrolled_moments, *batch)
+    assert loss == pytest.approx(step(weights, moments, *batch)[-1], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "model",
     [

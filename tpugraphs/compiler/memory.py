@@ -55,6 +55,7 @@ class Usage:
         arguments: the program's parameters.
         donated: the parameter numbers of the arguments whose memory the program may reuse.
         result_bytes: the size of the program's results.
+        early_bytes: the part of the peak that is weights which arrive before they are needed.
     """
 
     peak: float
@@ -63,6 +64,7 @@ class Usage:
     arguments: list[Op] = field(default_factory=list)
     donated: Collection[int] = ()
     result_bytes: float = 0
+    early_bytes: float = 0
 
     @property
     def temporary_bytes(self) -> float:

@@ -54,10 +54,9 @@ class Plan(NamedTuple):
         temporary_bytes = self.usage.temporary_bytes
         fixed_bytes = self.usage.peak - temporary_bytes
         low, high = self.cluster.device.assumptions.temporary_ratios
-        return (
-            round(fixed_bytes + low * temporary_bytes),
-            round(fixed_bytes + high * temporary_bytes),
-        )
+        # A compiler that is short of memory fetches no weights ahead, so those never add to a risk.
+        highest = fixed_bytes + high * (temporary_bytes - self.usage.early_bytes)
+        return round(fixed_bytes + low * temporary_bytes), max(round(highest), self.peak_bytes)
 
 
 @contextmanager

@@ -83,28 +83,31 @@ class PredictedBackend:
         if assumed.keeps_arrays_on_chip:
             keep_on_chip(schedule, device)
         early_bytes = 0.0
-        room_bytes = _room_for(usage, device)
         if assumed.overlaps_transfers:
-            early_bytes = overlap_transfers(schedule, room_bytes - usage.peak, assumed)
+            free_bytes = _room_for(usage, device, 1) - usage.peak
+            early_bytes = overlap_transfers(schedule, free_bytes, assumed)
+        room_bytes = _room_for(usage, device, assumed.temporary_ratios[1])
         if assumed.rematerialises and usage.peak > room_bytes:
             schedule, usage = rematerialised(schedule, usage, room_bytes - early_bytes, device)
         usage.peak += early_bytes
         usage.peak += assumed.fragmentation * usage.temporary_bytes
+        usage.early_bytes = early_bytes * (1 + assumed.fragmentation)
         return schedule, usage
 
 
-def _room_for(usage: Usage, device: Device) -> float:
-    """Returns the highest peak of our passes at which the program is still said to fit."""
-    assumed = device.assumptions
+def _room_for(usage: Usage, device: Device, temporary_ratio: float) -> float:
+    """Returns the highest peak of our passes that fits, if temporaries are so many times larger."""
     fixed_bytes = usage.peak - usage.temporary_bytes
-    growth = (1 + assumed.fragmentation) * assumed.temporary_ratios[1]
+    growth = (1 + device.assumptions.fragmentation) * temporary_ratio
     return fixed_bytes + (device.memory_bytes - fixed_bytes) / growth
 
 
 def _planned_to_fit(entry: Body, donated: frozenset[int], device: Device) -> tuple[Schedule, Usage]:
     """Keeps gathered weights from the forward pass for the backward, unless memory is short."""
     schedule, usage = _planned(entry, donated, device)
-    if device.assumptions.regathers_weights and usage.peak > _room_for(usage, device):
+    assumed = device.assumptions
+    room_bytes = _room_for(usage, device, assumed.temporary_ratios[1])
+    if assumed.regathers_weights and usage.peak > room_bytes:
         lean_entry = regathered(entry)
         if lean_entry:
             lean_schedule, lean_usage = _planned(lean_entry, donated, device)

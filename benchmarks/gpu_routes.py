@@ -3,8 +3,8 @@
     python -m benchmarks.gpu_routes
 
 An estimate for a GPU takes one of two routes: XLA's GPU compiler gives the kernels ("compiled"), or
-our own passes do ("predicted"). Both routes estimate a training step of Llama 8B on 64 H100s, which
-takes 13 and 8 seconds, and then one generated program of each family.
+our own passes do ("predicted"). Both routes estimate a training step of Llama 8B on 64 H100s,
+and then one generated program of each family.
 
 The benchmark needs the extra `gpu-compiler`, but no GPU and no data.
 """

@@ -87,11 +87,11 @@ def main() -> None:
     coverage = share_in_interval(judged, "family left out")
     report(
         [
-            at_most("family left out: mean", by_family.mean(), 0.18),
-            at_most("family left out: median", np.median(by_family), 0.13),
-            at_most("the worst family's mean", worst_family, 0.3),
-            at_most("source left out: mean", errors(judged).mean(), 0.15),
-            at_most("source left out: median", np.median(errors(judged)), 0.11),
+            at_most("family left out: mean", by_family.mean(), 0.18, "15.0%"),
+            at_most("family left out: median", np.median(by_family), 0.13, "10.5%"),
+            at_most("the worst family's mean", worst_family, 0.3, "35.8%"),
+            at_most("source left out: mean", errors(judged).mean(), 0.15, "14.6%"),
+            at_most("source left out: median", np.median(errors(judged)), 0.11, "10.3%"),
             at_least("in the interval, family left out", coverage, 0.7),
             at_most("in the interval, which must not be too wide", coverage, 0.9),
             at_least("ran, and are said to fit", fmean(row.fits for row in judged), 0.95),

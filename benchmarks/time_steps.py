@@ -109,7 +109,7 @@ def _verdicts_on_memory(platform: str) -> tuple[float, int]:
 def _gpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     said_to_fit, _ = _verdicts_on_memory("gpu")
     return [
-        at_most("training: mean", errors(judged).mean(), 0.15, "19.6%"),
+        at_most("training: mean", errors(judged).mean(), 0.15, "14.6%"),
         at_least("in the interval", share_in_interval(judged), 0.7),
         at_least("ran, and are said to fit", said_to_fit, 0.95),
     ]
@@ -122,17 +122,17 @@ def _tpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     matmuls, attention, elementwise = _worst_breakdown_errors(judged)
     said_to_fit, said_not_to_fit = _verdicts_on_memory("tpu")
     return [
-        at_most("training: mean", mean["training"], 0.1, "12.8%"),
-        at_most("training: median", np.median(errors(parts["training"])), 0.07, "9.3%"),
-        at_most("tensor parallel", mean["tensor parallel"], 0.12, "14.4%"),
-        at_most("several slices", mean["several slices"], 0.12, "21.6%"),
-        at_most("other architectures", mean["other architectures"], 0.2, "15.9%"),
-        at_most("decoding", mean["decoding"], 0.2, "30.3%"),
-        at_least("in the interval", coverage, 0.7, "59%"),
+        at_most("training: mean", mean["training"], 0.1, "9.1%"),
+        at_most("training: median", np.median(errors(parts["training"])), 0.07, "6.8%"),
+        at_most("tensor parallel", mean["tensor parallel"], 0.12, "12.4%"),
+        at_most("several slices", mean["several slices"], 0.12, "10.8%"),
+        at_most("other architectures", mean["other architectures"], 0.2, "15.6%"),
+        at_most("decoding", mean["decoding"], 0.2, "30.1%"),
+        at_least("in the interval", coverage, 0.7, "79%"),
         at_most("in the interval, which must not be too wide", coverage, 0.9),
         at_least("pairs in order", share_in_order(judged), 0.9),
         at_most("matmuls of a breakdown", matmuls, 0.25),
-        at_most("its attention", attention, 0.25, "25.2%"),
+        at_most("its attention", attention, 0.25, "26.1%"),
         at_most("its elementwise work", elementwise, 0.25, "60%"),
         at_most("the worst peak of a run that ran", _worst_peak_error(), 0.15),
         at_least("ran, and are said to fit", said_to_fit, 0.95),

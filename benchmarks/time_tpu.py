@@ -112,12 +112,12 @@ def main() -> None:
     _print_summaries(results)
     report(
         [
-            at_most("v6e programs: mean error", np.abs(_errors(v6e)).mean(), 0.12, "9.9%"),
-            at_most("the worst of them", np.abs(_errors(v6e)).max(), 0.4, "31%"),
-            at_most("attention kernels: median", _median_error(attention), 0.12, "11.0%"),
+            at_most("v6e programs: mean error", np.abs(_errors(v6e)).mean(), 0.12, "11.3%"),
+            at_most("the worst of them", np.abs(_errors(v6e)).max(), 0.4, "32%"),
+            at_most("attention kernels: median", _median_error(attention), 0.12, "12.1%"),
             at_most("v4 programs: median", _median_error(v4), 0.05, "1.3%", margin=1.2),
-            at_most("the v5p step", _median_error(v5p), 0.2, "15.0%"),
-            at_most("collectives: median", _median_error(collectives), 0.15, "16.6%"),
+            at_most("the v5p step", _median_error(v5p), 0.2, "14.0%"),
+            at_most("collectives: median", _median_error(collectives), 0.15, "16.5%"),
         ]
     )
 

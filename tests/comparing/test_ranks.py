@@ -8,6 +8,7 @@ import pytest
 
 import tpugraphs as tg
 from tests.comparing.builds import blocks
+from tpugraphs.comparing.reasons import why_it_wins
 from tpugraphs.comparing.standing import ranked
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -180,3 +181,15 @@ def test_the_bound_is_the_time_at_the_published_peak_of_the_type(device, dtype, 
     (only,) = tg.compare(batches, options, device=device, bounds_only=True).candidates
     assert only.split["compute"] == pytest.approx(2 * 8192**3 / peak, rel=0.1)
     assert only.peak_bytes == 3 * 8192**2 * width
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(1.01, "roomy"), (2, "tight")])
+def test_a_tie_goes_to_the_candidate_that_has_memory_to_spare(seconds, winner):
+    def candidate(name, seconds, peak_bytes):
+        memory = {"peak_bytes": peak_bytes, "memory_bytes": 100, "fits": True}
+        interval = (seconds / 1.2, seconds * 1.2)
+        return tg.Candidate({"name": name}, 2, seconds, interval, split={"compute": 1}, **memory)
+
+    ordered = ranked([candidate("tight", 1, 95), candidate("roomy", seconds, 60)])
+    assert ordered[0].choice == {"name": winner}
+    assert ("its memory is tight" in why_it_wins(ordered, {})) == (winner == "roomy")

@@ -34,7 +34,7 @@ def calls(found):
 def test_a_large_matmul_runs_somewhat_below_the_peak(name):
     found = tg.estimate(jnp.matmul, *SQUARES, device=f"gpu-{name}")
     assert 1 < found.seconds / (2 * 8192**3 / PEAKS[name]) < 2
-    assert (found.route, found.checked) == ("predicted", name not in ("a100-40", "h200"))
+    assert (found.route, found.checked) == ("predicted", name != "h200")
 
 
 def test_the_shipped_model_gives_published_times_as_users_would_ask_for_them(timings):

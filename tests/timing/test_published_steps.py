@@ -24,15 +24,15 @@ MODELS = {step.id: step for platform in ("tpu", "gpu") for step in model_steps_o
 DOZEN = [
     "mt-v4-22b-2x64",
     "mt-v5e-16b-1x256",
-    "ex-v5e-llama70b-tp16-b8-c4096",
+    "ex-v5e-llama70b-tp16-b16-c2048",
     "mt-v5p-32b-1x64",
     "ax-v5p-7b-256",
     "rec-v6e-llama8b-8",
-    "rec-v6e-mixtral8x7b-256",
-    "wiki-qwen8b-full-b32-s2048",
+    "rec-v5p-scout-128",
+    "wiki-qwen8b-full-b8-s8192",
     "rec-7x-llama70b-64-fp8",
-    "nv-h100-llama7b-8-b16",
-    "ax-h100-7b-512",
+    "pax-a100-gpt5b-te",
+    "ax-h100-7b-256",
     "gr-b200-llama70b-256",
 ]
 
@@ -118,7 +118,8 @@ def test_the_shipped_model_says_what_made_it_and_has_its_fit_to_kernels(platform
     assert (len(made_by["commit"]), len(made_by["data"])) == (40, 64)
     assert made_by["jax"].startswith("0.")
     devices = {name for name in description["devices"] if name.startswith(platform)}
-    assert set(read_kernel_fit(platform).models) == devices
+    with_steps = {step.device for step in all_steps_on(platform)}
+    assert set(read_kernel_fit(platform).models) | with_steps == devices
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def test_unrolled_layers_with_whole_logits_give_the_same_loss():
     options = {"length": 8, "loop": "unrolled", "logits": "whole"}
     unrolled, (_, unrolled_moments, *_) = on_this_machine(TINY, "train", **options)
     *_, loss = unrolled(unrolled_weights, unrolled_moments, *batch)
-    assert loss == pytest.approx(step(weights, moments, *batch)[-1], rel=1e-5)
+    assert float(loss) == pytest.approx(float(step(weights, moments, *batch)[-1]), rel=1e-5)
 
 
 @pytest.mark.parametrize(

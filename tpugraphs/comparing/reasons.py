@@ -13,6 +13,7 @@ from tpugraphs.comparing.standing import (
     ESTIMATED,
     Candidate,
     cost_of,
+    has_tight_memory,
     is_lower_bound,
     is_viable,
     leaders,
@@ -94,10 +95,13 @@ def _lead_over(winner: Candidate, rival: Candidate) -> str:
     rival_seconds = rival.measured_seconds if are_measured else rival.seconds
     # This turns the rival's time into that for the winner's work.
     scale = (winner.work or 1) / (rival.work or 1)
-    if not winner_seconds or not rival_seconds or rival_seconds * scale <= winner_seconds:
+    if not winner_seconds or not rival_seconds:
         return ""
 
     change = described(rival.choice, varied([winner.choice, rival.choice]))
+    if rival_seconds * scale <= winner_seconds:
+        is_passed_over = has_tight_memory(rival) and not has_tight_memory(winner)
+        return f"Another ({change}) is as fast, but its memory is tight." if is_passed_over else ""
     at_same_work = "" if scale == 1 else " at the same work"
     slowdown = rival_seconds * scale / winner_seconds - 1
     if slowdown < _LEAST_SHOWN_SLOWDOWN:

@@ -8,6 +8,7 @@ from math import exp, hypot, log
 import numpy as np
 
 from tpugraphs.comparing.choices import Choice
+from tpugraphs.hardware.hosts import is_tight
 
 # The values of `Candidate.tier`.
 BOUNDED = 1
@@ -248,4 +249,24 @@ def _with_ranks(ordered: list[Candidate]) -> list[Candidate]:
             rank += 1
             leader = candidate
         ranked_candidates.append(replace(candidate, rank=rank))
-    return ranked_candidates
+    return _with_a_roomy_winner(ranked_candidates)
+
+
+def _with_a_roomy_winner(ordered: list[Candidate]) -> list[Candidate]:
+    """Moves a tied candidate to the front, if it has memory to spare and the first has not.
+
+    A tie says that nobody knows which is faster, so nothing is gained by the risk.
+    """
+    first = ordered[0]
+    if not has_tight_memory(first):
+        return ordered
+    for candidate in ordered:
+        is_tied = candidate.rank == 1 and candidate.device == first.device
+        if is_tied and not has_tight_memory(candidate):
+            return [candidate, *(other for other in ordered if other is not candidate)]
+    return ordered
+
+
+def has_tight_memory(candidate: Candidate) -> bool:
+    """Says whether a candidate has not been run, and is estimated to fit with little to spare."""
+    return candidate.tier == ESTIMATED and is_tight(peak_of(candidate), candidate.memory_bytes)

@@ -20,7 +20,8 @@ from tpugraphs.hardware.machine import describe_device
 
 _ROOT = Path(__file__).parents[1]
 _SOURCE_FOLDERS = ("tpugraphs", "configs", "benchmarks")
-_SOURCE_SUFFIXES = (".py", ".toml", ".json")  # A model's JSON holds the checksum of its weights.
+# A model's JSON holds the checksum of its weights. The last two are the published measurements.
+_SOURCE_SUFFIXES = (".py", ".toml", ".json", ".csv", ".npz")
 
 
 def work_folder(parent: str) -> Path:

@@ -177,6 +177,34 @@ def test_a_tpu_computes_again_what_it_has_no_room_for_and_only_then():
     assert short.by("phase").seconds.sum() == pytest.approx(short.seconds)
 
 
+def test_a_program_that_is_too_large_and_has_no_kernel_does_not_fit():
+    same = jax.jit(lambda x: x, donate_argnums=0)
+    assert not tg.estimate(same, array(2**17, 2**17), device="tpu-v5e").fits
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_gpu_keeps_its_copies_when_it_plans_again_for_lack_of_memory(is_scanned):
+    mesh = tg.simulated_mesh(data=2)
+
+    def attend(x, w):
+        heads = jnp.einsum("bqw,whd->bqhd", x, w)
+        return x * jnp.einsum("bqhd,bkhd->bhqk", heads, heads).sum()
+
+    def layers(x, shard):
+        w = lax.all_gather(shard, "data", tiled=True)
+        x = attend(attend(x, w), w)
+        return lax.scan(lambda x, _: (attend(x, w), None), x, length=2)[0] if is_scanned else x
+
+    mapped = jax.shard_map(layers, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    args = [array(*dims, mesh=mesh, spec=["data"]) for dims in ((16, 4096, 512), (512, 8, 64))]
+    roomy, short = (
+        tg.estimate(mapped, *args, device="gpu-h100:2", memory_fraction=share)
+        for share in (1, 0.01)
+    )
+    assert (roomy.fits, short.fits) == (True, False)
+    assert opcodes(short).count("copy") == opcodes(roomy).count("copy") > 0
+
+
 def test_only_temporaries_widen_the_peaks_interval_and_its_upper_end_must_fit():
     x = array(8192, 8192)
     assert on_gpu(jnp.matmul, x, x).peak_interval == (384 * MIB, 384 * MIB)

@@ -85,6 +85,9 @@ def fuse(body: Body, assumed: Assumptions) -> Schedule:
     for op in body.ops:
         fuser.add(op)
     fuser.store(body.root, has_fixed_layout=True)
+    if fuser.transposed:  # The body must stay whole, since it is fused again if memory is short.
+        with_copies = ((op, fuser.transposed.get(op)) for op in body.ops)
+        body.ops = [op for pair in with_copies for op in pair if op]
 
     groups = sorted(fuser.groups, key=lambda group: group.position)
     stored = {body.root}
@@ -119,6 +122,7 @@ class _Fuser:
     Attributes:
         groups: all groups so far.
         homes: for each pinned op, the group that computes it for all its users.
+        transposed: the copy that matmuls now read in place of each of these ops.
     """
 
     def __init__(self, body: Body, assumed: Assumptions) -> None:
@@ -131,7 +135,7 @@ class _Fuser:
         )
         self._absorbed_reshapes = _absorbed_reshapes(body)
         self._floating: dict[Op, _Recomputation] = {}
-        self._transposed: dict[Op, Op] = {}
+        self.transposed: dict[Op, Op] = {}
         self._last_readers: dict[Op, _Group] = {}
         # For each op that only names memory, this is the position at which that memory is ready.
         self._alias_positions: dict[Op, int] = {}
@@ -200,7 +204,7 @@ class _Fuser:
                 else:
                     self._store_sources(operand)
             group = self._new_group(loop_size=0)
-            op.operands = [self._transposed.get(operand, operand) for operand in op.operands]
+            op.operands = [self.transposed.get(operand, operand) for operand in op.operands]
             chain = self._chain(op)
         group.has_matmul = True
         self._place(chain, group)
@@ -243,8 +247,8 @@ class _Fuser:
 
     def _store_transposed(self, op: Op) -> None:
         """Gives all matmuls from here on a copy of the op's array to read in its place."""
-        if op not in self._transposed:
-            copy = self._transposed[op] = op.copied_as(op.shape)
+        if op not in self.transposed:
+            copy = self.transposed[op] = op.copied_as(op.shape)
             self._place(self._chain(copy), self._new_group(loop_size=0))
 
     def _before_widening(self, op: Op) -> list[Op]:

@@ -5,7 +5,8 @@ fusion needs a pass over the array for each reduction, and one more for the rest
 holds a whole row on the chip needs only one.
 
 It gives a single array. So the kernels stay apart if anything else needs a reduction's result, as
-a backward pass does.
+a backward pass does. They also stay apart if one kernel has two reductions side by side, as in
+Flax's usual layer norm, which XLA does not join either.
 """
 
 from collections import defaultdict

@@ -45,6 +45,8 @@ def rematerialised(
     buffers = Buffers(device)
     lean_schedule = schedule
     lean_usage = usage_of(schedule, usage.arguments, usage.donated, buffers)
+    if not schedule.kernels or lean_usage.peak <= room_bytes:
+        return schedule, usage  # No repeat could help, or the excess is in arrays on the chip.
     # Once one peak is lowered, another may be the highest.
     for _ in range(device.assumptions.rematerialisation_rounds):
         chosen = _chosen(lean_schedule, lean_usage, lean_usage.peak - room_bytes, buffers, device)
@@ -73,7 +75,7 @@ def _chosen(
     needed: set[Buffer] = set()
     for repeat in sorted(_possible_repeats(schedule, usage, buffers), key=seconds_per_byte):
         inputs = buffers.read_by(repeat.kernel)
-        if freed.isdisjoint(inputs) and needed.isdisjoint(repeat.freed):
+        if freed.isdisjoint([*inputs, *repeat.freed]) and needed.isdisjoint(repeat.freed):
             chosen.append(repeat)
             freed.update(repeat.freed)
             needed.update(inputs)
@@ -99,8 +101,8 @@ def _possible_repeats(schedule: Schedule, usage: Usage, buffers: Buffers) -> Ite
             continue
         made = buffers.made_by(kernel)
         waiting = [buffer for buffer in made if later_reads[buffer]]
-        freed = [buffer for buffer in waiting if buffer in alive and buffer not in results]
-        if not freed:
+        freed = [buffer for buffer in waiting if buffer in alive]
+        if not freed or not results.isdisjoint(made):
             continue
         position = min(later_reads[buffer][0] for buffer in waiting)
         held_bytes = sum(buffer.size for buffer in buffers.read_by(kernel) - alive)

@@ -25,7 +25,7 @@ TOPICS = {
     "Time and memory": ("timing", "comparing", "programs"),
     "Records and profiles": ("data",),
     "Ranking models": ("ranking.models", "ranking.training"),
-    "Evaluation": ("ranking.evaluation",),
+    "Evaluation": ("ranking.evaluation", "ranking.contest"),
     "Measuring and tuning": ("tuning",),
     "Your own parts": ("ranking.features", "ranking.sharing", "losses"),
     "Errors": ("base",),

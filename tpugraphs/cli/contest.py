@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def contest(
     path: Path | None = argument(
-        "[PATH]", "Read the dataset in this folder. The default is the folder in $TPUGRAPHS_DATA."
+        "[PATH]",
+        "Read the dataset in this folder. The default is the folder in $TPUGRAPHS_DATA.",
+        None,
     ),
     out: Path = option("DIR", "Keep the runs, the models and the submission in this folder.", ...),
     hours: float | None = option(

@@ -123,7 +123,8 @@ class Oracle:
     def truth(self, choice):
         seconds, size = search.training_sketch(self.model.setup(choice), self.slice)
         fits = size * self.factor <= self.slice.device.memory_bytes
-        return tg.Candidate(choice, 2, seconds, None, round(size * self.factor), fits)
+        peak = round(size * self.factor)
+        return tg.Candidate(choice, 2, seconds, None, peak, fits, peak_interval=(peak, peak))
 
     def attempt(self, numbers):
         for number in numbers:

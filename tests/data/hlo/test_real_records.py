@@ -40,7 +40,7 @@ def test_the_tile_file_gives_its_kernels_and_a_model_learns_them(sample):
     assert sum(len(kernel.configs) for kernel in kernels) == 752
     assert all(np.isfinite(kernel.targets).all() and 1 in kernel.targets for kernel in kernels)
     rich = [kernel for kernel in kernels if len(kernel.configs) >= 10]
-    overrides = {"learning_rate": 3e-3, "free_cost": True}
+    overrides = {"learning_rate": 3e-3, "free_cost": True, "prior": 0}  # The prior would hold it.
     model = tg.train(rich, "pretrained-tile", steps=60, overrides=overrides)
     generated.assert_learned(model, rich, 0.8, gain=0.01)  # On its training data.
     assert len({name_of(kernel) for kernel in kernels}) == 15

@@ -1,6 +1,6 @@
 """Predicts every published step by each method, with fits that never saw it.
 
-That takes about half an hour, so the predictions are cached until any code changes. These are the
+That takes up to an hour, so the predictions are cached until any code changes. These are the
 methods:
 
 - "source left out" is the time model, fitted without the step's whole source, and without the same

@@ -2,7 +2,7 @@
 
     python -m benchmarks.time_models
 
-It needs nothing but the repository, and shares its half hour of fitting with `time_steps`.
+It needs nothing but the repository, and shares its hour of building and fitting with `time_steps`.
 `benchmarks.judged_steps` explains the columns.
 
 It also checks the programs themselves. Each model's FLOPs are set beside those that its row states.

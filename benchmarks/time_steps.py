@@ -3,7 +3,7 @@
     python -m benchmarks.time_steps [tpu|gpu]
 
 It needs nothing but the repository. The first run builds and fits every step of every model, which
-takes about half an hour. `benchmarks.judged_steps` explains the columns.
+takes up to half an hour. `benchmarks.judged_steps` explains the columns.
 """
 
 import sys

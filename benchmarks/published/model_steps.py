@@ -1,7 +1,6 @@
 """Reads the published steps of models that are not plain language models, and rebuilds them.
 
-Each row of `models.csv` becomes a program of `benchmarks.models`. Where a row leaves a setting
-open, the program follows the usual code of its family, as the constants here record.
+Each row of `models.csv` becomes a program of `benchmarks.models`.
 """
 
 import re
@@ -24,17 +23,6 @@ from tpugraphs.hardware.slices import Slice, slice_named
 
 Style = Literal["usual", "jit", "pmap", "scanned"]
 
-_DROPOUT = 0.1
-_FAMILIES_WITH_DROPOUT = (
-    "bert",
-    "t5",
-    "efficientnet",
-)  # Others have it only if their notes say so.
-# Flash attention starts at one of these lengths. The first keeps it from short texts.
-_USUAL_FLASH_LENGTH = 1024
-_LONG_FLASH_LENGTH = 4096
-_REMAT_BY_FIRST_WORD = {"full": "full", "transformer": "full", "partial": "elementwise"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class ModelStep(PublishedStep):
@@ -47,8 +35,10 @@ class ModelStep(PublishedStep):
     input: str
     sharding: str
     mfu: float
+    forward_gflop: float
     optimiser: str = ""
-    attention: str = ""
+    dropout: float = 0
+    flash_from: int | None = None
     style: Style = "usual"
 
     @property
@@ -72,8 +62,8 @@ class ModelStep(PublishedStep):
 
     @property
     def stated_forward_flops(self) -> float:
-        """The FLOPs of one example's forward pass, with which the row's notes end."""
-        return float(self.notes.rpartition(" ")[2]) * 1e9
+        """The FLOPs of one example's forward pass, as the row states them."""
+        return self.forward_gflop * 1e9
 
     def forward_pass(self) -> Self:
         """Returns the step that `stated_forward_flops` describes: one example on one device."""
@@ -121,17 +111,14 @@ class ModelStep(PublishedStep):
         return "scanned" if is_scanned else "jit"
 
     def _settings(self) -> Settings:
-        has_dropout = self.family in _FAMILIES_WITH_DROPOUT or "dropout 0.1" in self.notes
-        is_flash_only_if_long = "plain attention at the short lengths" in self.notes
-        flash_length = _LONG_FLASH_LENGTH if is_flash_only_if_long else _USUAL_FLASH_LENGTH
         return Settings(
             dtype=jnp.float32 if self.compute_dtype == "float32" else jnp.bfloat16,
             weight_dtype=jnp.dtype(self.weight_dtype),
             is_training=self.job == "train",
-            dropout=_DROPOUT if has_dropout else 0,
+            dropout=self.dropout,
             multiplies_in_fp8=self.compute_dtype == "fp8",
-            flash_from=flash_length if self.attention == "flash" else None,
-            remat=_REMAT_BY_FIRST_WORD.get(self.remat.partition(" ")[0], "none"),
+            flash_from=self.flash_from,
+            remat=self.remat,
             is_scanned=self._style == "scanned",
         )
 

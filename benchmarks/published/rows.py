@@ -35,7 +35,6 @@ class PublishedStep(ABC):
     source: str
     remat: str = "none"
     step_seconds: float = float("nan")
-    notes: str = ""
 
     @property
     def platform(self) -> str:

@@ -67,6 +67,7 @@ class Step(_Sizes, PublishedStep):
     topology: str = ""
     offload: str = ""
     peak_hbm_gib: float | None = None
+    notes: str = ""
 
     @property
     def architecture(self) -> tuple[int, int]:

@@ -62,7 +62,7 @@ def compare(step: ModelStep) -> Compared:
         assert plans[route].route == route, "install the extra gpu-compiler"
     ours = plans["predicted"]
     theirs = plans["compiled"]
-    fixed_bytes = ours.usage.peak - ours.usage.temporary_bytes
+    fixed_bytes = ours.usage.fixed_bytes
     return Compared(
         family=step.family,
         time_ratio=estimate_plan(ours, model).seconds / estimate_plan(theirs, model).seconds,

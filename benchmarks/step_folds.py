@@ -51,6 +51,7 @@ class Folds:
             step again for each of them.
 
     Attributes:
+        prior: as it was given.
         plans: the kernels and the memory of each step, before any fit to steps.
         workloads: the same kernels of each timed step, with their work.
         teachers: the steps that teach.

@@ -60,11 +60,11 @@ def _worst_flops_error(steps: list[ModelStep]) -> float:
 def _print_other_styles(steps: list[ModelStep]) -> None:
     rows = []
     for step in steps:
-        for style in _OTHER_STYLES.get(step.id, ()):
-            ratio = (
-                shipped_estimate(replace(step, style=style)).seconds
-                / shipped_estimate(step).seconds
-            )
+        if step.id not in _OTHER_STYLES:
+            continue
+        usual_seconds = shipped_estimate(step).seconds
+        for style in _OTHER_STYLES[step.id]:
+            ratio = shipped_estimate(replace(step, style=style)).seconds / usual_seconds
             rows.append([step.id, style, f"{ratio - 1:+.0%}"])
     print_table(["step", "written as", "change in the estimate"], rows)
 

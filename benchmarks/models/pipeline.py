@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 from benchmarks.models.blocks import rotated
-from benchmarks.models.steps import Program
+from benchmarks.models.steps import Program, moments_of
 from tpugraphs.programs.transformer.attention import flash
 
 _DTYPE = jnp.bfloat16
@@ -64,9 +64,7 @@ def pipeline_step(
         updates, moments = optimiser.update(gradients, moments, weights)
         return optax.apply_updates(weights, updates), moments, value
 
-    moments = optax.tree_map_params(
-        optimiser, lambda _, weight: weight, jax.eval_shape(optimiser.init, weights), weights
-    )
+    moments = moments_of(optimiser, weights)
     return Program(jax.jit(train_step, donate_argnums=(0, 1)), (weights, moments, tokens))
 
 

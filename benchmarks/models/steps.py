@@ -112,15 +112,20 @@ def _variables_of(model: Model, batch: int) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def _state_of(model: Model, variables: dict[str, Any], training: Training) -> State:
-    """Returns the shapes of the state, in which each moment is sharded as its weight is."""
+    """Returns the shapes of the state."""
     trained = {
         path: shape
         for path, shape in variables.items()
         if path.startswith("params/") and model.trains(path)
     }
-    moments = jax.eval_shape(training.optimiser.init, trained)
-    moments = optax.tree_map_params(training.optimiser, lambda _, weight: weight, moments, trained)
+    moments = moments_of(training.optimiser, trained)
     return State(trained, moments, {path: variables[path] for path in variables.keys() - trained})
+
+
+def moments_of(optimiser: optax.GradientTransformation, weights: Any) -> optax.OptState:
+    """Returns the shapes of an optimiser's state. Each moment is sharded as its weight is."""
+    moments = jax.eval_shape(optimiser.init, weights)
+    return optax.tree_map_params(optimiser, lambda _, weight: weight, moments, weights)
 
 
 def _placed(shape: jax.ShapeDtypeStruct, mesh: Mesh, spec: P) -> jax.ShapeDtypeStruct:

@@ -196,7 +196,6 @@ class _Fuser:
     def _add_matmul(self, op: Op) -> None:
         if self._assumed.fuses_around_matmuls:
             group = self._new_group(op.shape.elements)
-            chain = self._chain(op)
         else:
             for index, operand in enumerate(op.operands):
                 if self._needs_transposing(op, index):
@@ -205,9 +204,8 @@ class _Fuser:
                     self._store_sources(operand)
             group = self._new_group(loop_size=0)
             op.operands = [self.transposed.get(operand, operand) for operand in op.operands]
-            chain = self._chain(op)
         group.has_matmul = True
-        self._place(chain, group)
+        self._place(self._chain(op), group)
 
     def _add_gather(self, op: Op) -> None:
         """Adds a gather, which widens only the elements that it takes."""

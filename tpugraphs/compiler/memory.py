@@ -80,6 +80,11 @@ class Usage:
         further_result_bytes = max(0, self.result_bytes - donated_bytes)
         return max(0, self.peak - argument_bytes - further_result_bytes - carried_bytes)
 
+    @property
+    def fixed_bytes(self) -> float:
+        """The part of the peak that is the same under any compiler."""
+        return self.peak - self.temporary_bytes
+
 
 class Buffers:
     """Tells which memory each op's arrays lie in.

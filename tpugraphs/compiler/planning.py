@@ -52,7 +52,7 @@ class Plan(NamedTuple):
         if self.route == "compiled":
             return self.peak_bytes, self.peak_bytes
         temporary_bytes = self.usage.temporary_bytes
-        fixed_bytes = self.usage.peak - temporary_bytes
+        fixed_bytes = self.usage.fixed_bytes
         low, high = self.cluster.device.assumptions.temporary_ratios
         # A compiler that is short of memory fetches no weights ahead, so those never add to a risk.
         highest = fixed_bytes + high * (temporary_bytes - self.usage.early_bytes)

@@ -97,7 +97,7 @@ class PredictedBackend:
 
 def _room_for(usage: Usage, device: Device, temporary_ratio: float) -> float:
     """Returns the highest peak of our passes that fits, if temporaries are so many times larger."""
-    fixed_bytes = usage.peak - usage.temporary_bytes
+    fixed_bytes = usage.fixed_bytes
     growth = (1 + device.assumptions.fragmentation) * temporary_ratio
     return fixed_bytes + (device.memory_bytes - fixed_bytes) / growth
 

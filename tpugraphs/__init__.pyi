@@ -41,12 +41,15 @@ from .ranking.models.network import ModelSettings as ModelSettings, Network as N
 from .ranking.models.predictor import Ensemble as Ensemble, Predictor as Predictor
 from .ranking.sharing.batch import Batch as Batch
 from .ranking.training.run import train as train
+from .scripts.script import Script as Script
 from .timing.estimate import estimate as estimate
 from .timing.reports.answer import Estimate as Estimate
 from .timing.reports.diagnosis.buffers import BufferEstimate as BufferEstimate
 from .timing.reports.diagnosis.evidence import Finding as Finding
 from .timing.reports.kernel_rows import KernelEstimate as KernelEstimate
 from .timing.reports.scenario import Scenario as Scenario
+from .timing.reports.script_answer import ScriptEstimate as ScriptEstimate, ScriptRun as ScriptRun
+from .timing.script import estimate_script as estimate_script
 from .timing.time_model import TimeModel as TimeModel
 from .tuning.collection import collect as collect
 from .tuning.space import (

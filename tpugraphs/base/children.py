@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +27,6 @@ import psutil
 _Result = TypeVar("_Result")
 
 _IMPORT_ROOT = str(Path(__file__).parents[2])
-_CHILD_SCRIPT = f"import sys; sys.path.append({_IMPORT_ROOT!r}); import {__name__} as c; c.serve()"
 
 # A message starts with its status and the length of its content.
 _HEADER = struct.Struct("<BQ")
@@ -87,18 +86,21 @@ class Child:
 
     Args:
         environment: variables to set for the child, on top of this process's own.
+        is_heard: whether what the child prints goes to this process's standard error.
     """
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, *, is_heard: bool = False
+    ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         # Two threads may close a child at once: its owner's, and that of a call that it died in.
         self._closing = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="tpugraphs-", ignore_cleanup_errors=True)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD_SCRIPT],
+            _python_calling(__name__, "serve"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._log,
+            stderr=None if is_heard else self._log,
             env={**os.environ, **(environment or {}), "TMPDIR": self._folder.name},
             start_new_session=True,  # Otherwise Ctrl-C would reach it first, and look like a crash.
         )
@@ -158,6 +160,18 @@ class Child:
         self.close()
         crash = signal.strsignal(-exit_code) if exit_code < 0 else f"exit status {exit_code}"
         raise ChildError(report, crash)
+
+
+def start_python(
+    module: str, *arguments: str, descriptors: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    """Starts a new Python that calls the `main` of one of our modules, and inherits open files."""
+    return subprocess.Popen([*_python_calling(module, "main"), *arguments], pass_fds=descriptors)
+
+
+def _python_calling(module: str, function: str) -> list[str]:
+    code = f"import sys; sys.path.append({_IMPORT_ROOT!r}); import {module} as m; m.{function}()"
+    return [sys.executable, "-P", "-c", code]
 
 
 def in_thread(function: Callable[..., _Result], *args: Any) -> Future[_Result]:

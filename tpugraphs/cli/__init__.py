@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import typer
@@ -70,7 +70,10 @@ class _Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, arguments = super().resolve_command(ctx, args)
         if command:
-            typed_flags = [argument.partition("=")[0] for argument in arguments]
+            ours = takewhile(
+                lambda argument: argument != "--", arguments
+            )  # The rest is a script's.
+            typed_flags = [argument.partition("=")[0] for argument in ours]
             for parameter in command.params:
                 flag = parameter.opts[0]
                 takes_one = flag in _UNREPEATABLE_FLAGS and not parameter.multiple

@@ -11,17 +11,19 @@ from tpugraphs.cli import options, output
 from tpugraphs.cli.compilation import use_compilation_cache
 from tpugraphs.cli.options import argument, flag, option
 from tpugraphs.cli.output import print_json
-from tpugraphs.cli.timing_flags import Costs, Hosts
+from tpugraphs.cli.timing_flags import Costs, Hosts, Scripting
 
 
 def compare(
     *,
-    target: str = argument(
+    target: str | None = argument(
         "TARGET",
-        "Name the function that makes each variant, as file.py:build. It takes a value of each "
+        "Name a script, in whose arguments each {NAME} takes the values of that option. Or name "
+        "the function that makes each variant, as file.py:build. It takes a value of each "
         "option, and the mesh if there is one, and returns (function, args). If it returns "
         "(function, args, work), variants are ranked by time per work. "
         f"{options.TRANSFORMER_HELP}",
+        None,
     ),
     option: list[str] | None = option(
         "NAME=A,B",
@@ -36,6 +38,7 @@ def compare(
     ),
     device: list[str] | None = options.SLICES_TO_COMPARE,
     slices: int = options.SLICES,
+    scripting: Scripting,
     costs: Costs,
     hosts: Hosts,
     measure: int = option(
@@ -64,7 +67,7 @@ def compare(
     timeout: float | None = option(
         "SECONDS",
         "Give up on a variant if one step of its work takes longer than this. The default is 120 "
-        "to trace it and 900 to compile it.",
+        "to trace it, 900 to compile it, and 300 for a script to reach its step.",
     ),
     fresh: bool = flag("Do all the work again, and use no cached result."),
     as_json: bool = options.JSON,
@@ -86,7 +89,8 @@ def compare(
         if not measure:
             raise InputError("--save-model writes what was measured. Add --measure K.")
         require_unclaimed(save_model, overwrite=overwrite)
-    build = build_of(target)
+    script = scripting.script(target, timeout)
+    build = script or build_of(str(target))
     if measure:  # A candidate that is measured is compiled several times.
         use_compilation_cache()
 
@@ -111,7 +115,7 @@ def compare(
     if as_json:
         print_json(comparison.as_json())
     else:
-        is_language_model = is_transformer(target)
+        is_language_model = not script and is_transformer(str(target))
         is_search = is_language_model and axes is None and not propose
         print_comparison(comparison, top, is_language_model=is_language_model, is_search=is_search)
     sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""Estimates whatever a TARGET names: a function in code, a language model, or a program's file."""
+"""Estimates whatever a TARGET names: a script, a function, a language model, or a program's file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ class Target:
         text: the TARGET itself, such as "train.py:step", "llama-8b" or "module.hlo". In
             "file.py:name", the name is usually that of a *builder*: a function that returns the
             function to estimate and its arguments.
+        script: the script that `text` names, or None if it names none.
         arguments_name: the value of `--args`, which names the arguments in the same file. If it is
             given, `text` names the function to estimate, and not a builder.
         mesh_axes: the size of each axis of the mesh that `--mesh` asks for, or None.
@@ -27,6 +28,7 @@ class Target:
     """
 
     text: str
+    script: "tg.Script | None"
     arguments_name: str | None
     mesh_axes: dict[str, int] | None
     options: dict[str, Any]
@@ -69,6 +71,8 @@ def estimate_target(target: Target, conditions: Conditions) -> "tg.Estimate":
     """
     from tpugraphs.programs import targets
 
+    if target.script:
+        return _estimate_script(target, target.script, conditions)
     if targets.is_transformer(target.text):
         if not target.mesh_axes:
             target = replace(target, mesh_axes=_usual_mesh(target, conditions))
@@ -86,10 +90,19 @@ def _names_a_file(text: str) -> bool:
     return Path(text).expanduser().exists() or ":" not in text
 
 
+def _estimate_script(target: Target, script: "tg.Script", conditions: Conditions) -> "tg.Estimate":
+    from tpugraphs.scripts.script import filled
+
+    if target.mesh_axes or target.arguments_name:
+        raise InputError(
+            f"{target.text}: is run as a script, which makes its own mesh and arguments. To name a "
+            f"function in it, write {target.text}:name."
+        )
+    return tg.estimate_script(**vars(filled(script, target.options)), **vars(conditions))
+
+
 def _estimate_file(target: Target, conditions: Conditions) -> "tg.Estimate":
     path = target.text
-    if path.endswith(".py"):
-        raise InputError(f"{path}: name the function too, as in {path}:name.")
     if target.mesh_axes or target.arguments_name or target.options:
         raise InputError(f"{path}: is already traced, so it takes no --mesh, --option or --args.")
     estimate = conditions.estimate(path)

@@ -17,20 +17,26 @@ from tpugraphs.cli.options import argument, flag, option
 from tpugraphs.cli.output import print_json, print_text
 from tpugraphs.cli.profiles import print_errors, print_programs
 from tpugraphs.cli.targets import Conditions, Target, estimate_target
-from tpugraphs.cli.timing_flags import Costs, Gate, Hosts
+from tpugraphs.cli.timing_flags import Costs, Gate, Hosts, Scripting
 
 _MOST_CALIBRATION_MINUTES = 24 * 60
 
 
 def estimate(
     *,
-    target: str = argument(
+    target: str | None = argument(
         "TARGET",
-        f"Name the program. {options.TARGET_HELP} {options.TRANSFORMER_HELP} An HLO or StableHLO "
-        "file, or a folder that XLA dumped to, works too.",
+        "Name a training script, as in train.py, or else a program. "
+        f"{options.TARGET_HELP} {options.TRANSFORMER_HELP} An HLO or StableHLO file, or a folder "
+        "that XLA dumped to, works too.",
+        None,
     ),
     device: str | None = options.SLICE,
     slices: int = options.SLICES,
+    scripting: Scripting,
+    timeout: float | None = option(
+        "SECONDS", "Give up on a script that takes longer to reach its step. The default is 300."
+    ),
     mesh: str | None = option(
         "AXIS=N,...",
         "Shard over a mesh with these axes, as in data=8,model=2. The target is called with it as "
@@ -38,7 +44,9 @@ def estimate(
         "trains with FSDP, and serves with tensor parallelism.",
     ),
     option: list[str] | None = option(
-        "NAME=VALUE", "Call the target with this keyword, as in batch=64. The flag may be repeated."
+        "NAME=VALUE",
+        "Call the target with this keyword, as in batch=64. For a script, the value fills each "
+        "{NAME} in its arguments. The flag may be repeated.",
     ),
     cost: list[str] | None = option(
         "NAME=SECONDS",
@@ -75,6 +83,7 @@ def estimate(
 ) -> None:
     """Predict a program's time and memory, without running it.
 
+    A script runs only as far as its step, on made-up arrays, and can change none of your files.
     The answer says how long one call takes, whether it fits in memory, which kernels take the
     time, and what could be changed.
     """
@@ -90,9 +99,12 @@ def estimate(
     measured_seconds = None if measured is None else quantities.seconds("--measured", measured)
     if save_model:
         require_unclaimed(save_model, overwrite=overwrite)
+    script = scripting.script(target, timeout)
+    target = str(script.path if script else target)
     _check_output_files(target, plot, trace, overwrite)
     program = Target(
         text=target,
+        script=script,
         arguments_name=args,
         mesh_axes=None if mesh is None else options.mesh_axes(mesh, sized=True),
         options=options.single_values("--option", option),

@@ -8,7 +8,7 @@ import tpugraphs as tg
 from tpugraphs.base import quantities
 from tpugraphs.base.errors import InputError, concerning
 from tpugraphs.base.text import size
-from tpugraphs.cli.options import flag, named_quantities, option
+from tpugraphs.cli.options import argument, flag, named_quantities, option
 
 _DEFAULT_SLOWDOWN_PERCENT = 5
 
@@ -64,6 +64,58 @@ class Hosts:
 
 
 @dataclass
+class Scripting:
+    """The flags for a target that is a script."""
+
+    script_arguments: list[str] | None = argument(
+        "[-- ARGUMENT...]", "Give the script its own arguments, after two hyphens.", None
+    )
+    module: str | None = option(
+        "NAME", "Run this module as the script, as python -m would. It takes the place of TARGET."
+    )
+    step: str | None = option(
+        "NAME,...",
+        "Take the script's jitted function of this name as its step, or add up several. The "
+        "default is the first program with a gradient, or else the one that repeats.",
+    )
+    work: str | None = option(
+        "N",
+        "Give the tokens or other work of one step of the script, as in 256*2048, to see its "
+        "throughput.",
+    )
+    unguarded: bool = flag(
+        "Run the script even if this system cannot keep native code from changing your files."
+    )
+
+    def script(self, target: str | None, timeout: float | None) -> "tg.Script | None":
+        """Returns the script that the command line names, or None if the target is no script."""
+        from tpugraphs.scripts.script import DEFAULT_TIMEOUT_SECONDS
+
+        arguments = self.script_arguments or []
+        if self.module and target is not None:  # The first of its arguments stands in that place.
+            arguments = [target, *arguments]
+        path = self.module or target
+        if path is None:
+            raise InputError("name a TARGET, or give --module.")
+        if not self.module and not path.endswith(".py"):
+            if arguments or self.step or self.work or self.unguarded:
+                raise InputError(
+                    f"{path}: is no script, so it takes no further arguments, --step, --work or "
+                    "--unguarded."
+                )
+            return None
+        return tg.Script(
+            path,
+            arguments,
+            module=bool(self.module),
+            step=self.step,
+            work=self.work,
+            timeout=DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout,
+            unguarded=self.unguarded,
+        )
+
+
+@dataclass
 class Gate:
     """The flags that make `estimate` exit with 1, so that it can guard a program in CI."""
 
@@ -112,4 +164,7 @@ class Gate:
             faults.append(f"Too large: it needs up to {excess} more than JAX has of a device.")
             if estimate.memory_advice:
                 faults.append(estimate.memory_advice)
+        is_script = isinstance(estimate, tg.ScriptEstimate)
+        if self.must_fit and is_script and not estimate.initialisation_fits:
+            faults.append("Too large: its initialisation does not fit in a device.")
         return faults

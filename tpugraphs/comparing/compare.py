@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,8 @@ from tpugraphs.comparing.dispatch import Policy, dispatching
 from tpugraphs.comparing.jobs import Study
 from tpugraphs.comparing.plans.search import search
 from tpugraphs.comparing.plans.space import plans_for
-from tpugraphs.comparing.standing import ranked
+from tpugraphs.comparing.scripts import script_candidates
+from tpugraphs.comparing.standing import Candidate, ranked
 from tpugraphs.comparing.tiers import Tiers
 from tpugraphs.hardware.hosts import Network, host_settings
 from tpugraphs.hardware.machine import (
@@ -29,6 +31,7 @@ from tpugraphs.hardware.machine import (
 )
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.programs.transformer.builder import LanguageModel
+from tpugraphs.scripts.script import Script
 from tpugraphs.timing.reports.budget import budget_of
 from tpugraphs.timing.time_model import TimeModel, as_time_model, warn_if_uncalibrated
 
@@ -36,7 +39,7 @@ _LONGEST_TIMEOUT_SECONDS = 1e6
 
 
 def compare(
-    build: Callable[..., Any],
+    build: Callable[..., Any] | Script,
     options: Mapping[str, Iterable[Any]] | None = None,
     *,
     device: DeviceLike | list[DeviceLike] | None = None,
@@ -70,7 +73,9 @@ def compare(
         build: makes one candidate. It takes a value of each option as keywords, and `mesh` if
             there is one. It returns `(function, args)`, whose arguments may be
             `jax.ShapeDtypeStruct`s. If the options change how much a call does, return
-            `(function, args, work)`, where `work` is a number such as the tokens of a call.
+            `(function, args, work)`, where `work` is a number such as the tokens of a call. In place
+            of a function, give a `Script`. Each variant of it is then estimated as by
+            `estimate_script`, so it takes no `mesh`, and is neither bounded nor measured.
         options: the values to try, by the option's name. Every combination is a candidate.
         device: a device or a slice, such as "tpu-v5e:4x4", in any form that `estimate` takes. With
             a list of several, candidates are ranked across them. By default, this machine's.
@@ -124,6 +129,19 @@ def compare(
     if measure and not executor:
         require_present(clusters[0])
 
+    time_model = as_time_model(model)
+    if isinstance(build, Script):
+        if mesh is not None or measure or propose or bounds_only or executor:
+            raise InputError(
+                "a script makes its own mesh, and is only estimated, on this machine. Vary its "
+                "arguments with options."
+            )
+        script = replace(build, timeout=timeout or build.timeout)
+        candidates = script_candidates(
+            script, options or {}, clusters_by_name, time_model, budget, hosts, progress=progress
+        )
+        return _comparison_of(candidates, time_model, clusters, None)
+
     language_model = LanguageModel.of(build)
     may_search = mesh is None and not (measure or bounds_only or propose)
     searched_model = language_model if may_search else None
@@ -140,7 +158,6 @@ def compare(
         hosts=hosts,
     )
 
-    time_model = as_time_model(model)
     with dispatching(study, Policy(executor, timeout, fresh, progress)) as dispatch:
         tiers = Tiers(study, time_model, dispatch, budget)
         if searched_model:
@@ -151,11 +168,19 @@ def compare(
                 tiers.measure(measure, check=check)
             elif not bounds_only:
                 tiers.estimate(places=1)
+    return _comparison_of(tiers.tried, time_model, clusters, language_model)
 
+
+def _comparison_of(
+    candidates: list[Candidate],
+    time_model: TimeModel,
+    clusters: list[Slice],
+    language_model: LanguageModel | None,
+) -> Comparison:
     for cluster in clusters:
         warn_if_uncalibrated(time_model, cluster.device)
     by_full_name = {str(cluster): cluster for cluster in clusters}
-    return Comparison(ranked(tiers.tried), time_model, by_full_name, language_model)
+    return Comparison(ranked(candidates), time_model, by_full_name, language_model)
 
 
 def _named_clusters(

@@ -70,7 +70,7 @@ def why_not_comparable(candidates: Sequence[Candidate]) -> str:
     reason = (
         "There is no winner: the candidates' arguments differ in size, so they may do different "
         "work. To rank them by time per work, let build return (function, args, work), where work "
-        "is that of one call, such as its tokens."
+        "is that of one call, such as its tokens. For a script, give --work."
     )
     names = varied(candidate.choice for candidate in candidates)
     firsts = [described(candidate.choice, names) for candidate in candidates if candidate.rank == 1]

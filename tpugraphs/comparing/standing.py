@@ -9,6 +9,9 @@ import numpy as np
 
 from tpugraphs.comparing.choices import Choice
 from tpugraphs.hardware.hosts import is_tight
+from tpugraphs.hardware.slices import Slice
+from tpugraphs.timing.reports.answer import Estimate
+from tpugraphs.timing.reports.budget import Budget
 
 # The values of `Candidate.tier`.
 BOUNDED = 1
@@ -96,6 +99,39 @@ class Candidate:
     cost: float | None = None
     hourly_cost: float | None = None
     peak_interval: tuple[int, int] | None = None
+
+
+def estimated(candidate: Candidate, estimate: Estimate) -> Candidate:
+    """Returns the candidate with the time and the memory of its estimate."""
+    return replace(
+        candidate,
+        seconds=estimate.seconds,
+        interval=None if estimate.unknown else estimate.interval,
+        peak_bytes=estimate.peak_bytes,
+        peak_interval=estimate.peak_interval,
+        fits=estimate.fits,
+        split={
+            "compute": estimate.split["matrix"] + estimate.split["vector"],
+            "memory": estimate.split["memory"],
+            "network": estimate.split["network"],
+        },
+        unknown=len(estimate.unknown),
+        utilisation=estimate.utilisation,
+    )
+
+
+def with_totals(candidate: Candidate, cluster: Slice, budget: Budget) -> Candidate:
+    """Returns the candidate with the throughput, the days and the cost that follow from its time."""
+    seconds = seconds_of(candidate)
+    if not seconds:
+        return candidate
+    return replace(
+        candidate,
+        work_per_second=candidate.work / seconds if candidate.work else None,
+        days=budget.days(seconds, candidate.work),
+        cost=budget.cost(cluster, seconds, candidate.work),
+        hourly_cost=budget.hourly_cost(cluster),
+    )
 
 
 def is_viable(candidate: Candidate) -> bool:

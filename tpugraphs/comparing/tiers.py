@@ -28,11 +28,12 @@ from tpugraphs.comparing.standing import (
     Candidate,
     cost_of,
     cost_range,
+    estimated,
     is_viable,
     merit,
     peak_of,
-    seconds_of,
     size_class,
+    with_totals,
 )
 from tpugraphs.compiler.backend import Source
 from tpugraphs.compiler.planning import plan_of
@@ -206,21 +207,8 @@ class Tiers:
         except InputError as error:
             self._update(number, failure=str(error))
             return
-        self._update(
-            number,
-            seconds=estimate.seconds,
-            interval=None if estimate.unknown else estimate.interval,
-            peak_bytes=estimate.peak_bytes,
-            peak_interval=estimate.peak_interval,
-            fits=estimate.fits,
-            split={
-                "compute": estimate.split["matrix"] + estimate.split["vector"],
-                "memory": estimate.split["memory"],
-                "network": estimate.split["network"],
-            },
-            unknown=len(estimate.unknown),
-            utilisation=estimate.utilisation,
-        )
+        self.candidates[number] = estimated(self.candidates[number], estimate)
+        self._update(number)
 
     def _estimate_source(self, number: int, source: Source) -> Estimate:
         """Plans a candidate's compiled module, and predicts its time and memory."""
@@ -347,17 +335,7 @@ class Tiers:
     def _update(self, number: int, **fields: Any) -> None:
         """Sets these fields of a candidate, and those that follow from its time."""
         candidate = replace(self.candidates[number], **fields)
-        cluster = self._cluster_of(number)
-        seconds = seconds_of(candidate)
-        if seconds:
-            candidate = replace(
-                candidate,
-                work_per_second=candidate.work / seconds if candidate.work else None,
-                days=self._budget.days(seconds, candidate.work),
-                cost=self._budget.cost(cluster, seconds, candidate.work),
-                hourly_cost=self._budget.hourly_cost(cluster),
-            )
-        self.candidates[number] = candidate
+        self.candidates[number] = with_totals(candidate, self._cluster_of(number), self._budget)
 
 
 def _source_of(compiled: Compiled) -> Source:

@@ -56,6 +56,7 @@ class Usage:
         donated: the parameter numbers of the arguments whose memory the program may reuse.
         result_bytes: the size of the program's results.
         early_bytes: the part of the peak that is weights which arrive before they are needed.
+        kept_bytes: the part of the peak that is arrays which the caller keeps beside the call.
     """
 
     peak: float
@@ -65,6 +66,13 @@ class Usage:
     donated: Collection[int] = ()
     result_bytes: float = 0
     early_bytes: float = 0
+    kept_bytes: float = 0
+
+    def keep(self, kept_bytes: float) -> None:
+        """Adds arrays that are alive throughout the call, but that the program knows nothing of."""
+        self.kept_bytes += kept_bytes
+        self.peak += kept_bytes
+        self.levels = {kernel: level + kept_bytes for kernel, level in self.levels.items()}
 
     @property
     def temporary_bytes(self) -> float:
@@ -78,7 +86,8 @@ class Usage:
         )
         argument_bytes = sum(op.bytes for op in self.arguments)
         further_result_bytes = max(0, self.result_bytes - donated_bytes)
-        return max(0, self.peak - argument_bytes - further_result_bytes - carried_bytes)
+        fixed_bytes = argument_bytes + further_result_bytes + carried_bytes + self.kept_bytes
+        return max(0, self.peak - fixed_bytes)
 
     @property
     def fixed_bytes(self) -> float:

@@ -81,13 +81,19 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 @without_garbage_collection()
-def plan_of(source: Source, cluster: Slice) -> Plan:
-    """Returns the plan for a module. A slice without a topology grows to hold the program."""
+def plan_of(source: Source, cluster: Slice, *, kept_bytes: int = 0) -> Plan:
+    """Returns the plan for a module. A slice without a topology grows to hold the program.
+
+    `kept_bytes` are those of other arrays on each device. They count towards the peak, but the
+    compiler does not know of them, and so makes no room for them.
+    """
     route = source.route_on(cluster)
     if route == "compiled":
         schedule, usage = read_schedule(source, cluster)
     else:
         schedule, usage = PredictedBackend().schedule(source, cluster)
+    if kept_bytes:
+        usage.keep(kept_bytes)
 
     cluster = replace(cluster.with_room_for(source.devices or 1), mesh=source.mesh)
     _require_mesh_to_span_slices(source, cluster)

@@ -20,6 +20,7 @@ from tpugraphs.compiler.predicted import PredictedBackend
 from tpugraphs.compiler.preparation import prepare
 from tpugraphs.data.finding import existing
 from tpugraphs.data.formats import module_in
+from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.machine import is_present
 from tpugraphs.hardware.slices import MOST_DEVICES, Slice
 from tpugraphs.programs.function import TracedFunction
@@ -107,11 +108,32 @@ def traced_and_lowered(
         traced = _traced(function, args)
         return traced, traced.lower()
 
-    device_kind = device.kinds[0] if device.kinds else device.name
-    target = absent.Target(device.platform, device_kind, device.cores, device.compute_capability)
-    with absent.targeting(target):
+    with absent.targeting(target_of(device)):
         traced = _traced(function, args)
         return traced, absent.lowered(traced, describer)
+
+
+def target_of(device: Device) -> absent.Target:
+    """Returns what JAX is told of a device that is absent."""
+    device_kind = device.kinds[0] if device.kinds else device.name
+    return absent.Target(device.platform, device_kind, device.cores, device.compute_capability)
+
+
+def source_of_lowered_module(
+    serialised: bytes, header: str, devices: int, cluster: Slice, *, is_served: bool = False
+) -> Source:
+    """Returns the module that one device runs, of a whole program that JAX has lowered.
+
+    Args:
+        serialised: the program's HLO.
+        header: the StableHLO text of its meshes, and of its arguments' attributes.
+        devices: how many devices it is sharded over.
+        cluster: the slice to compile for.
+        is_served: as for `compiler_for`.
+    """
+    module = messages.parse_trusted(protos.HloModuleProto, serialised)
+    source = _from_module(module, devices, host_arguments(header), cluster, is_served=is_served)
+    return source.on_mesh(_mesh_among(meshes_in(header), devices))
 
 
 def _from_compiled(compiled: Compiled) -> Source:
@@ -128,18 +150,15 @@ def _from_lowered(lowered: Lowered, cluster: Slice, *, is_served: bool = False) 
     header = stages.header_of(lowered)
     with concerning("the program"):
         require_fit(devices, cluster)
-    mesh = _mesh_among(meshes_in(header), devices)
 
     # JAX compiles the program itself if it could run here, as it was lowered.
     is_lowered_for_tpu = "tpu" in stages.platforms_of(lowered)
     if is_present(cluster, devices) and is_lowered_for_tpu == (jax.default_backend() == "tpu"):
         source = _from_compiled(lowered.compile())
-        return source._replace(devices=devices).on_mesh(mesh)
+        return source._replace(devices=devices).on_mesh(_mesh_among(meshes_in(header), devices))
 
     serialised = stages.serialised_module(lowered) or b""
-    module = messages.parse_trusted(protos.HloModuleProto, serialised)
-    source = _from_module(module, devices, host_arguments(header), cluster, is_served=is_served)
-    return source.on_mesh(mesh)
+    return source_of_lowered_module(serialised, header, devices, cluster, is_served=is_served)
 
 
 def _from_file(file: StrPath, cluster: Slice) -> Source:

@@ -17,6 +17,7 @@ MEMORY_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # A stated bandwidth outside this range was meant in another unit.
 _LEAST_NETWORK_BYTES_PER_SECOND = 1e7
 _MOST_NETWORK_BYTES_PER_SECOND = 1e13
+_CHIPS_OF_A_HOST = {"tpu": 4, "gpu": 8}  # Google Cloud's slices and NVIDIA's HGX boards have these.
 
 # A network is given in bytes a second, either for all devices or by each device's name.
 Network = float | Mapping[str, float]
@@ -90,6 +91,12 @@ def more_memory_advice(peak_bytes: float, device: Device) -> str:
 def network_of(cluster: Slice) -> float | None:
     """Returns each chip's bytes a second to other hosts or slices, if the slice has others."""
     return cluster.device.dcn_bandwidth if cluster.size > cluster.linked_devices else None
+
+
+def may_span_hosts(cluster: Slice) -> bool:
+    """Says whether a job on the slice may be several processes, each with a part of the devices."""
+    chips = cluster.size // cluster.device.devices_per_chip
+    return chips > _CHIPS_OF_A_HOST.get(cluster.device.platform, chips)
 
 
 def described_network(cluster: Slice) -> str:

@@ -22,6 +22,7 @@ from jax import Array
 from tpugraphs.base.errors import InputError, cause_of, concerning
 from tpugraphs.base.parts import import_file, member_of
 from tpugraphs.data.profile_forms import form_of
+from tpugraphs.programs.entry_points import refuse_entry_point
 
 FunctionCall = tuple[Callable[..., Any], tuple[Any, ...]]  # A function and its arguments.
 # The same, and then the work that one call does, which is None unless the program states it.
@@ -137,6 +138,7 @@ def build_of(target: str) -> Callable[..., Any]:
         return transformer.build
     build = file_function(target)
     with running_users_code(target):
+        refuse_entry_point(build.path, build.name)
         if not callable(build.__wrapped__):
             raise InputError(f"{build.name} is no function.")
     return build
@@ -203,6 +205,8 @@ def _load_from_file(
     source: FileFunction, arguments_name: str | None, keywords: dict[str, Any]
 ) -> CallWithWork:
     name = source.name
+    if arguments_name is None:
+        refuse_entry_point(source.path, name)
     member = source.__wrapped__
     if arguments_name is not None:
         built = (member, _load_arguments(FileFunction(source.path, arguments_name), keywords))

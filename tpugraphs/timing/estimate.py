@@ -129,8 +129,8 @@ def estimate(
         source = source_of(program, args, cluster)
         with concerning(program if isinstance(program, Path) else "the program"):
             plan = plan_of(source, cluster)
-            state_costs(plan.schedule, stated_costs)
-            state_loops(plan.schedule, stated_loops)
+            state_costs([plan.schedule], stated_costs)
+            state_loops([plan.schedule], stated_loops)
             return estimate_plan(plan, device_model(time_model, cluster.device), units)
 
     if isinstance(fn, str | Path):

@@ -21,7 +21,7 @@ _FRAMEWORK_FILE = re.compile(
 # The files of this library's built-in programs, which count as the user's.
 _BUILT_IN_PROGRAM_FILE = re.compile(r"tpugraphs/programs/(targets|\w+/(?!setup|matmuls)\w+)\.py$")
 # The files from which this library traces a program. Frames beyond them are no part of it.
-_TRACER_FILE = re.compile(r"tpugraphs/(xla|compiler)/")
+_TRACER_FILE = re.compile(r"tpugraphs/(xla|compiler|scripts)/")
 # The frameworks that put their modules' names into an op's scope, so that no class need be named.
 _NAMES_ITS_MODULES = re.compile(r"-packages/(flax/linen|keras|haiku)/")
 # The scopes that JAX and Equinox put among the user's. The first alternative is the empty scope.

@@ -1,7 +1,7 @@
 """Applies what a user knows and a program does not say: a kernel's cost, or a loop's count."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tpugraphs.base.arrays import amount_of
 from tpugraphs.base.errors import InputError, first_few
@@ -15,22 +15,26 @@ Cost = float | Mapping[str, float]  # The seconds of one run, or some fields of 
 _MOST_LISTED_NAMES = 8  # An error lists no more of the names that the user could have meant.
 
 
-def state_loops(schedule: Schedule, loops: Mapping[str, float]) -> None:
-    """Gives each named loop in the schedule the number of rounds that the user has stated."""
+def state_loops(schedules: Sequence[Schedule], loops: Mapping[str, float]) -> None:
+    """Gives each named loop in the schedules the number of rounds that the user has stated."""
     for name, count in loops.items():
-        all_loops = [kernel for kernel in schedule.walk() if kernel.op.opcode == "while"]
+        all_loops = [kernel for kernel in _kernels_of(schedules) if kernel.op.opcode == "while"]
         for loop in _named(all_loops, name, noun="loop"):
             loop.stated = amount_of(f"the count of {name}", count, may_be_zero=True)
 
 
-def state_costs(schedule: Schedule, costs: Mapping[str, Cost]) -> None:
-    """Gives each named kernel in the schedule the seconds or the work that the user has stated."""
+def state_costs(schedules: Sequence[Schedule], costs: Mapping[str, Cost]) -> None:
+    """Gives each named kernel in the schedules the seconds or the work that the user has stated."""
     for name, cost in costs.items():
-        kernels = [kernel for kernel in schedule.walk() if kernel.body]
+        kernels = [kernel for kernel in _kernels_of(schedules) if kernel.body]
         if isinstance(cost, Mapping):
             _state_work(kernels, name, cost)
         else:
             _state_seconds(kernels, name, cost)
+
+
+def _kernels_of(schedules: Sequence[Schedule]) -> list[Kernel]:
+    return [kernel for schedule in schedules for kernel in schedule.walk()]
 
 
 def _state_seconds(kernels: list[Kernel], name: str, seconds: float) -> None:

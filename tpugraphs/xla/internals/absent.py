@@ -23,6 +23,12 @@ from tpugraphs.xla.internals.pallas import Call, call_of
 
 # JAX takes a CPU device with an ID from this number up to belong to another process.
 MOST_CPU_DEVICES = 2048
+# These are JAX's names for the platforms, where it chooses the rules that lower a program.
+LOWERING_PLATFORMS = {"tpu": "tpu", "gpu": "cuda", "cpu": "cpu"}
+
+# A describer is called once, with a whole program's jaxpr. It returns a function that describes one
+# Pallas call, in the text that becomes the backend config of that call's custom call.
+Describer = Callable[[ClosedJaxpr], Callable[[Call], str]]
 
 
 class Target(NamedTuple):
@@ -139,18 +145,23 @@ def is_for_absent_device() -> bool:
     return _TARGET.value is not None
 
 
-def lowered(
-    traced: jax.stages.Traced, describer: Callable[[ClosedJaxpr], Callable[[Call], str]]
-) -> jax.stages.Lowered:
-    """Lowers a program for this thread's target, replacing the rules that need a real device.
+def lowered(traced: jax.stages.Traced, describer: Describer) -> jax.stages.Lowered:
+    """Lowers a program for this thread's target."""
+    platform = traced_platform()
+    arguments = _array_arguments(traced) if platform == "gpu" else []
+    rules = rules_for(platform, traced.jaxpr, describer, arguments)
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules)
+    platforms = (LOWERING_PLATFORMS[platform],)
+    return traced.lower(lowering_platforms=platforms, _private_parameters=parameters)
+
+
+def rules_for(
+    platform: str, jaxpr: ClosedJaxpr, describer: Describer, arguments: list[cudnn.ArrayArgument]
+) -> Any:
+    """Returns the lowering rules that replace those which need a real device.
 
     A callback's rule needs the device's runtime, so a callback is lowered as for a CPU. A Pallas
     kernel becomes a custom call that holds a description of the kernel in place of its code.
-
-    Args:
-        traced: the program.
-        describer: is called once, with the whole program's jaxpr. It returns a function that
-            describes one Pallas call, in the text that becomes the custom call's backend config.
     """
     rules: dict[Primitive, Any] = {
         callback.pure_callback_p: _as_for_cpu(callback.pure_callback_lowering),
@@ -159,15 +170,11 @@ def lowered(
         debugging.debug_print_p: _as_for_cpu(debugging.debug_print_lowering_rule),
     }
     pallas = sys.modules.get("jax._src.pallas.pallas_call")
-    if pallas:  # A program can have a kernel only if Pallas was imported.
-        rules[pallas.pallas_call_p] = partial(_lower_kernel, describer(traced.jaxpr))
-    is_gpu = traced_platform() == "gpu"
-    if is_gpu:
-        rules |= cudnn.lowering_rules(_array_arguments(traced))
-    overrides: Any = tuple(rules.items())  # JAX's annotation allows only one pair.
-    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
-    platform = "cuda" if is_gpu else "tpu"
-    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+    if pallas and platform != "cpu":  # A program can have a kernel only if Pallas was imported.
+        rules[pallas.pallas_call_p] = partial(_lower_kernel, describer(jaxpr))
+    if platform == "gpu":
+        rules |= cudnn.lowering_rules(arguments)
+    return tuple(rules.items())
 
 
 def _as_for_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:

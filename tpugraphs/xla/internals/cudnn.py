@@ -43,18 +43,18 @@ def answering_for(capability: str) -> Iterator[None]:
 
     JAX asks them as it traces. Other threads still get the true answers.
     """
-    answers: dict[str, Callable[..., Any]] = {
-        "check_cudnn_version": lambda: _CUDNN_VERSION,
-        "check_compute_capability": lambda least: float(capability) >= float(least),
-        "is_cuda_compute_capability_equal": lambda _: False,
-    }
     module = _attention_module()
     with _PATCH_LOCK, ExitStack() as patches:
-        for name, answer in answers.items():
+        for name, answer in _answers(capability).items():
             if hasattr(module, name):
                 replacement = _in_this_thread(answer, elsewhere=getattr(module, name))
                 patches.enter_context(patch.object(module, name, replacement))
         yield
+
+
+def answer_always_for(capability: str) -> None:
+    """Answers as `answering_for` does, but in every thread and from now on."""
+    vars(_attention_module()).update(_answers(capability))
 
 
 def lowering_rules(arguments: list[ArrayArgument]) -> dict[Primitive, Callable[..., Any]]:
@@ -68,6 +68,14 @@ def lowering_rules(arguments: list[ArrayArgument]) -> dict[Primitive, Callable[.
     primitives = [getattr(module, name) for name in _PRIMITIVES if hasattr(module, name)]
     sharded = [argument for argument in arguments if isinstance(argument.sharding, NamedSharding)]
     return {primitive: partial(_lower, primitive.impl, sharded) for primitive in primitives}
+
+
+def _answers(capability: str) -> dict[str, Callable[..., Any]]:
+    return {
+        "check_cudnn_version": lambda: _CUDNN_VERSION,
+        "check_compute_capability": lambda least: float(capability) >= float(least),
+        "is_cuda_compute_capability_equal": lambda _: False,
+    }
 
 
 def _attention_module() -> Any:

@@ -82,7 +82,11 @@ def _is_on_host(sharding: object) -> bool:
 
 def header_of(lowered: "Lowered") -> str:
     """Returns StableHLO text of no more than a program's meshes and its arguments' attributes."""
-    module: Any = lowered.compiler_ir("stablehlo")
+    return header_of_module(lowered.compiler_ir("stablehlo"))
+
+
+def header_of_module(module: Any) -> str:
+    """Returns the text that `header_of` does, from the program's MLIR module."""
     lines = []
     for op in module.body.operations:
         if op.operation.name == "sdy.mesh":

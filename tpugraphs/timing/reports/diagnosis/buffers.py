@@ -50,6 +50,9 @@ class BufferEstimate:
 def buffer_rows(plan: Plan, flow: Dataflow) -> list[BufferEstimate]:
     """Returns a row for each array that is alive at the peak, largest first."""
     rows = [_buffer_row(buffer, flow) for buffer in plan.usage.alive]
+    kept_bytes = round(plan.usage.kept_bytes)
+    if kept_bytes:
+        rows.append(BufferEstimate(kept_bytes, f"u8[{kept_bytes}]", "other arrays of the script"))
     remainder = plan.peak_bytes - sum(row.bytes for row in rows)
     if remainder > len(rows):  # Rounding alone can leave up to a byte for each row.
         rows.append(BufferEstimate(remainder, f"u8[{remainder}]", _REMAINDER_BY_ROUTE[plan.route]))

@@ -28,14 +28,18 @@ _LEAST_SAVED_BYTES = 2**20  # In a tiny program, even a large share of the peak 
 
 def findings_of(evidence: Evidence) -> list[Finding]:
     """Returns the findings that are worth reporting. The one that saves most comes first."""
-    least_seconds = _LEAST_SHARE_OF_TIME * evidence.prediction.total
-    least_bytes = max(_LEAST_SHARE_OF_PEAK * evidence.plan.peak_bytes, _LEAST_SAVED_BYTES)
+    findings = [finding for search in _SEARCHES for finding in search(evidence)]
+    return worthwhile(findings, evidence.prediction.total, evidence.plan.peak_bytes)
+
+
+def worthwhile(findings: list[Finding], seconds: float, peak_bytes: float) -> list[Finding]:
+    """Returns the few findings that save most of a call with this time and this peak."""
+    least_seconds = _LEAST_SHARE_OF_TIME * seconds
+    least_bytes = max(_LEAST_SHARE_OF_PEAK * peak_bytes, _LEAST_SAVED_BYTES)
 
     def worth(finding: Finding) -> float:
         """Returns the finding's saving, as a multiple of the least that is worth reporting."""
         return max(finding.seconds / least_seconds, finding.bytes / least_bytes)
 
-    findings = [finding for search in _SEARCHES for finding in search(evidence)]
-    worthwhile = [finding for finding in findings if worth(finding) >= 1]
-    worthwhile.sort(key=worth, reverse=True)
-    return worthwhile[:_MOST_FINDINGS]
+    large_enough = [finding for finding in findings if worth(finding) >= 1]
+    return sorted(large_enough, key=worth, reverse=True)[:_MOST_FINDINGS]

@@ -10,10 +10,11 @@ from tpugraphs.comparing.choices import DEVICE, Choice, choices_of
 from tpugraphs.comparing.standing import ESTIMATED, Candidate, estimated, with_totals
 from tpugraphs.hardware.hosts import HostSettings
 from tpugraphs.hardware.slices import Slice
+from tpugraphs.scripts.running import record
 from tpugraphs.scripts.script import Script, filled, work_of
 from tpugraphs.timing.reports.budget import Budget
-from tpugraphs.timing.script import estimate_on
-from tpugraphs.timing.time_model import TimeModel
+from tpugraphs.timing.script import estimate_recorded, with_scripts_memory_fraction
+from tpugraphs.timing.time_model import TimeModel, device_model
 
 
 def script_candidates(
@@ -48,7 +49,11 @@ def script_candidates(
             memory_bytes=cluster.device.memory_bytes,
         )
         try:
-            estimate = estimate_on(variant, cluster, model, budget, hosts)
+            recording = record(variant, cluster)
+            if hosts.memory_fraction is None:
+                cluster = with_scripts_memory_fraction(cluster, recording)
+            step_model = device_model(model, cluster.device)
+            estimate = estimate_recorded(variant, recording, cluster, step_model, budget)
         except InputError as error:
             return replace(candidate, failure=str(error))
         candidate = replace(

@@ -55,7 +55,7 @@ class _CopyInserter:
     def copy_arguments(self, op: Op, overwritten: Collection[int]) -> None:
         """Makes the op read copies of the arguments that it overwrites or needs tiled otherwise."""
         for index, operand in enumerate(op.operands):
-            if operand.opcode != "parameter":
+            if operand.opcode != "parameter" and not _is_pmapped_argument(operand):
                 continue
             if index in overwritten and self._must_be_preserved(operand):
                 op.operands[index] = self._copy(operand, operand.shape)
@@ -98,6 +98,13 @@ class _CopyInserter:
         copy = op.copied_as(shape)
         self.ops.append(copy)
         return copy
+
+
+def _is_pmapped_argument(op: Op) -> bool:
+    """Says whether an op only drops the first axis of an argument, as `pmap` does on each device."""
+    if op.opcode not in ("reshape", "bitcast") or op.operands[0].opcode != "parameter":
+        return False
+    return op.operands[0].shape.dims == (1, *op.shape.dims)
 
 
 def _constant_starts(loops_by_state: dict[Op, Op]) -> dict[Op, list[_Place]]:

@@ -20,7 +20,6 @@ from wrapt import register_post_import_hook
 from tpugraphs.base.errors import InputError, cause_of
 from tpugraphs.scripts import guards, linux
 from tpugraphs.scripts.request import Channels, Request
-from tpugraphs.scripts.whereabouts import is_of_jax_or_ours
 
 STACK_SIGNAL = signal.SIGUSR2
 _NETWORK_ERRORS = (errno.ENETUNREACH, errno.ECONNREFUSED, errno.EHOSTUNREACH, -2, -3)
@@ -75,13 +74,10 @@ def _run(request: Request) -> None:
 def _print_traceback(error: BaseException) -> None:
     """Prints an error as Python would have, without the frames that led to the script."""
     start = error.__traceback__
-    while start and (is_of_jax_or_ours(start.tb_frame) or _is_of_runpy(start.tb_frame.f_globals)):
+    while start and start.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         start = start.tb_next
     traceback.print_exception(type(error), error, start)
-
-
-def _is_of_runpy(variables: dict[str, object]) -> bool:
-    return variables.get("__name__") == "runpy"
+    sys.stderr.flush()
 
 
 def _hint_for(error: BaseException | None) -> str:

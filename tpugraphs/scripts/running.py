@@ -61,7 +61,7 @@ def record(script: Script, cluster: Slice) -> Recording:
 def _places(cluster: Slice) -> list[tuple[int, tuple[int, ...], int]]:
     """Returns the slice, the chip's coordinates and the core of each device, in JAX's order."""
     coordinates = [[0]] * cluster.size
-    if cluster.topology:
+    if cluster.topology and cluster.size > cluster.slices:
         coordinates = chip_coordinates(replace(cluster, mesh=())).tolist()
     return [
         (

@@ -29,10 +29,10 @@ def users_line() -> str | None:
 def calling_frame() -> FrameType:
     """Returns the innermost frame of this thread that belongs to neither JAX nor this package."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    return next((frame for frame in frames if not is_of_jax_or_ours(frame)), frames[-1])
+    return next((frame for frame in frames if not _is_of_jax_or_ours(frame)), frames[-1])
 
 
-def is_of_jax_or_ours(frame: FrameType) -> bool:
+def _is_of_jax_or_ours(frame: FrameType) -> bool:
     """Says whether a frame runs code of JAX, of NumPy or of this package."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package in ("jax", "jaxlib", "numpy", "tpugraphs")

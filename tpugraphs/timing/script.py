@@ -11,7 +11,6 @@ from tpugraphs.compiler.planning import Plan, plan_of
 from tpugraphs.compiler.sources import source_of_lowered_module
 from tpugraphs.hardware.hosts import (
     MEMORY_VARIABLE,
-    HostSettings,
     Network,
     host_settings,
     may_span_hosts,
@@ -23,6 +22,7 @@ from tpugraphs.scripts.running import record
 from tpugraphs.scripts.script import DEFAULT_TIMEOUT_SECONDS, Script, name_of, work_of
 from tpugraphs.timing.costs.stated import Cost, state_costs, state_loops
 from tpugraphs.timing.estimate import estimate_plan
+from tpugraphs.timing.model.device_model import DeviceModel
 from tpugraphs.timing.reports.budget import Budget, budget_of, job_units_of
 from tpugraphs.timing.reports.script_answer import Part, ScriptEstimate, ScriptRun, added_up
 from tpugraphs.timing.time_model import TimeModel, as_time_model, device_model, warn_if_uncalibrated
@@ -93,35 +93,36 @@ def estimate_script(
         path, args, module=module, step=step, work=work, timeout=timeout, unguarded=unguarded
     )
     cluster = named_or_local(device, slices)
-    hosts = host_settings(memory_fraction, network, [cluster])
-    cluster = hosts.applied_to(cluster)
+    cluster = host_settings(memory_fraction, network, [cluster]).applied_to(cluster)
     time_model = as_time_model(model)
     budget = budget_of(tokens, prices, [cluster])
+    budget.calls(work_of(script))  # This raises early if the job has a size but no work.
     with concerning(path):
-        result = estimate_on(script, cluster, time_model, budget, hosts, costs=costs, loops=loops)
+        recording = record(script, cluster)
+        if memory_fraction is None:
+            cluster = with_scripts_memory_fraction(cluster, recording)
+        step_model = device_model(time_model, cluster.device)
+        result = estimate_recorded(
+            script, recording, cluster, step_model, budget, costs=costs, loops=loops
+        )
     warn_if_uncalibrated(time_model, cluster.device)
     return result
 
 
-def estimate_on(
+def estimate_recorded(
     script: Script,
+    recording: Recording,
     cluster: Slice,
-    model: TimeModel,
+    step_model: DeviceModel,
     budget: Budget,
-    hosts: HostSettings,
     *,
     costs: Mapping[str, Cost] | None = None,
     loops: Mapping[str, float] | None = None,
 ) -> ScriptEstimate:
-    """Returns the estimate of a script on a cluster to which `hosts` has been applied."""
+    """Returns the estimate of the step that was recorded when a script ran on this cluster."""
     units = job_units_of(None, work_of(script), budget)
     stated_costs = dict(costs or {})
     stated_loops = dict(loops or {})
-    recording = record(script, cluster)
-    if hosts.memory_fraction is None:
-        cluster = _with_scripts_memory_fraction(cluster, recording)
-
-    step_model = device_model(model, cluster.device)
     cluster = cluster.assuming(step_model.assumptions)
     plans = [_plan(program, cluster) for program in recording.programs]
     state_costs([plan.schedule for plan in plans], stated_costs)
@@ -152,7 +153,8 @@ def estimate_on(
     return replace(result, scenario=scenario)
 
 
-def _with_scripts_memory_fraction(cluster: Slice, recording: Recording) -> Slice:
+def with_scripts_memory_fraction(cluster: Slice, recording: Recording) -> Slice:
+    """Returns the cluster with the share of a GPU's memory that a script has asked JAX for."""
     if cluster.device.platform != "gpu" or not recording.memory_fraction:
         return cluster
     fraction = quantities.fraction(MEMORY_VARIABLE, recording.memory_fraction)

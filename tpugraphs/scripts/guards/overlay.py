@@ -5,7 +5,6 @@ files and keep all changes in memory. So a folder that cannot be covered is stil
 """
 
 import fcntl
-import itertools
 import os
 import re
 import socket
@@ -53,6 +52,8 @@ def enter(scratch: Path) -> None:
 
 def _enter(scratch: Path) -> None:
     working_folder = Path.cwd()
+    changes = scratch / "changes"
+    changes.mkdir(exist_ok=True)
     is_privileged = _unshare()
     _raise_loopback()
     attributes = struct.pack("QQQQ", _READ_ONLY, 0, _PRIVATE, 0)
@@ -69,17 +70,15 @@ def _enter(scratch: Path) -> None:
     folders = sorted({*folders, Path("/dev/shm")})
     # An overlay hides what lies below it, so every layer is opened before any is mounted.
     lower_layers = {folder: _opened(folder) for folder in folders if folder.is_dir()}
-    changes = scratch / "changes"
-    changes.mkdir(exist_ok=True)
     _mount("tmpfs", changes, "size=25%")
     layers = _opened(changes)
     renaming = "redirect_dir=on" if is_privileged else "userxattr"
-    for number, (folder, lower) in zip(itertools.count(), lower_layers.items()):
+    for number, (folder, lower) in enumerate(lower_layers.items()):
         with suppress(OSError):  # Some file systems take no overlay, and stay read-only.
             _cover(folder, lower, layers / str(number), renaming)
 
     os.chdir(working_folder)  # The process still stands in the folder below the overlay.
-    (scratch / "is-writable").touch()
+    (scratch / "is-writable").touch()  # This fails if no overlay could be mounted.
     linux.renounce_privileges()
 
 

@@ -7,6 +7,8 @@ Calling the result runs only the program's small part, on the CPU. The other res
 `intercept` changes JAX for good, so this module is only for the process that runs a user's script.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -92,6 +94,15 @@ def _with_constants_as_arguments(request: _Request) -> tuple[_Request, list[Any]
     return request, constants
 
 
+def _pmapped_name() -> str | None:
+    """Returns the name of the function that `pmap` is calling. It names all its programs alike."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "jax._src.pmap" and "infer_params" in frame.f_locals:
+            variables = inspect.getclosurevars(frame.f_locals["infer_params"]).nonlocals
+            return variables["wrapped_fun"].__name__
+    return None
+
+
 class Program(jax_stages.Executable):
     """One of a script's programs, in the place of the executable that JAX expects.
 
@@ -103,7 +114,8 @@ class Program(jax_stages.Executable):
     def __init__(
         self, request: _Request, options: dict[str, Any], lowering: Any, observer: Observer
     ) -> None:
-        self.name = request.name
+        self._pmapped_name = _pmapped_name() if request.name == "_fun" else None
+        self.name = self._pmapped_name or request.name
         self.devices = tuple(lowering._device_list)
         self._request = request
         self._options = options
@@ -123,7 +135,7 @@ class Program(jax_stages.Executable):
     def is_jaxs_own(self) -> bool:
         """Whether the program is one of JAX's own functions, such as an eager op."""
         source = self._request.jaxpr.jaxpr.debug_info.func_src_info or ""
-        return " at " not in source or "/jax/_src/" in source.replace("\\", "/")
+        return not self._pmapped_name and (" at " not in source or "/jax/_src/" in source)
 
     @cached_property
     def gradient(self) -> Gradient | None:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-slow test-gpu-compiler test-gpu-newest test-tfgnn test-tpu test-lowest test-newest test-install check-maxtext speed lint pretrained
+.PHONY: install demo docs test test-slow test-gpu-compiler test-gpu-newest test-tfgnn test-tpu test-lowest test-newest test-install check-maxtext estimate-maxtext speed lint pretrained
 
 install: .venv/installed
 
@@ -12,7 +12,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/tpugraphs estimate llama-8b --device tpu-v6e:4x4 --option batch=128 --by module --top 3
+	$(BIN)/tpugraphs estimate examples/train_gpt.py --device tpu-v6e:2x4 --by phase -- --batch 64
 	$(BIN)/tpugraphs demo
 
 docs: install
@@ -56,6 +56,7 @@ TESTS_newest = tests/timing/test_findings.py::test_a_batch_that_every_device_com
 	tests/data/hlo/test_inlining.py tests/data/hlo/test_programs.py tests/timing/test_host.py \
 	tests/timing/test_gpus.py tests/timing/test_pallas.py \
 	tests/timing/test_memory.py tests/timing/test_opcodes.py tests/timing/test_sharding.py \
+	tests/scripts/test_devices.py 'tests/scripts/test_frameworks.py::test_a_script_gives_its_build[linen]' \
 	tests/tuning/test_function.py tests/tuning/test_rewrites.py tests/tuning/test_space.py \
 	tests/ranking/training/test_devices.py::test_two_processes_give_the_gradients_and_scores_of_one
 
@@ -75,13 +76,16 @@ test-tpu: .venv-tpu/installed
 test-install:
 	.ci/check-install $(PYTHON)
 
-# MaxText's own lists of dependencies are for real devices. These are enough to check and to trace.
+# MaxText's own lists of dependencies are for real devices. These are enough to check, to trace and to estimate.
 .venv-maxtext/installed: WHICH_PYTHON = 3.12
-.venv-maxtext/installed: PACKAGES = maxtext==0.2.7 jax==0.12.1 flax==0.12.12 qwix==0.1.10 tokamax==0.0.18 \
+.venv-maxtext/installed: PACKAGES = --editable . grimp maxtext==0.2.7 jax==0.12.1 flax==0.12.12 qwix==0.1.10 tokamax==0.0.18 \
 	aqtp drjax grain jinja2 ml-collections omegaconf pathwaysutils pillow sentencepiece sympy tiktoken transformers
 
 check-maxtext: install .venv-maxtext/installed
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.maxtext_settings
+
+estimate-maxtext: .venv-maxtext/installed
+	JAX_PLATFORMS=cpu unshare --map-root-user --net .venv-maxtext/bin/python -m benchmarks.maxtext_trainer
 
 # The peer of benchmarks/speed/ shares no code or packages with us.
 .venv-peer/installed:

@@ -22,7 +22,7 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = ("layers", "losses", "metrics")  # Each of these has a section of its own.
 # Each topic lists the names that are defined in these parts of the package.
 TOPICS = {
-    "Time and memory": ("timing", "comparing", "programs"),
+    "Time and memory": ("timing", "comparing", "programs", "scripts"),
     "Records and profiles": ("data",),
     "Ranking models": ("ranking.models", "ranking.training"),
     "Evaluation": ("ranking.evaluation", "ranking.contest"),

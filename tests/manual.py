@@ -20,9 +20,9 @@ from tpugraphs.tuning import collection, space, tuner
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
 PAGES += sorted((ROOT / "docs").rglob("*.md"))
-# These need the network, a cluster or minutes. Other tests run them; here they are only parsed.
+# These need the network, other packages, a cluster or minutes. Other tests run them; here they are only parsed.
 _PARSED_ONLY = re.compile(
-    r"^tpugraphs (download|demo|calibrate|contest)|--distributed|--coordinator-address"
+    r"^tpugraphs (download|demo|calibrate|contest)|maxtext|torchax|--distributed|--coordinator-address"
 )
 _EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
 
@@ -60,6 +60,8 @@ def _run_line(line):
         with Path(words[-1]).open("w") as file, redirect_stdout(file):
             _run_line(shlex.join(words[:-2]))
     elif words[0] == "tpugraphs":
+        if "examples/train_gpt.py" in words:
+            words += ["--layers", "1"]
         with pytest.raises(SystemExit, match=r"^0$"):
             cli.main(words[1:])
     elif words[0] == "make":
@@ -74,6 +76,7 @@ def _run_line(line):
 
 def _write_files(folder):
     os.environ["TPUGRAPHS_DATA"] = str(folder / "npz")
+    (folder / "examples").symlink_to(ROOT / "examples")
     generated.save(folder / "resnet50.npz", generated.layout_arrays(0))
     for seed, split in enumerate(["train", "train", "valid", "test"]):
         generated.save(

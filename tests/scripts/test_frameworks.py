@@ -9,13 +9,13 @@ from tpugraphs.base.parts import import_file
 from tpugraphs.programs.meshes import within
 
 SAMPLES = Path(__file__).with_name("samples")
+CHIPS = {"nnx": 4, "linen": 4, "equinox": 1, "keras": 1}
 
 
 @pytest.mark.filterwarnings("error:.*made-up")
-@pytest.mark.parametrize(
-    ("framework", "chips"), [("nnx", 4), ("linen", 4), ("equinox", 1), ("keras", 1)]
-)
-def test_a_script_gives_the_estimate_of_its_build(framework, chips, tmp_path, monkeypatch):
+@pytest.mark.parametrize("framework", CHIPS)
+def test_a_script_gives_its_build(framework, tmp_path, monkeypatch):
+    chips = CHIPS[framework]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_HOME", str(tmp_path / "keras"))
     monkeypatch.delenv("KERAS_BACKEND", raising=False)

@@ -49,3 +49,12 @@ def test_a_program_that_is_too_large_says_by_how_much():
     assert (found.fits, found.peak_bytes, found.excess_bytes) == (False, 24 << 30, 8.25 * 2**30)
     assert "8.25 GiB more than" in str(found)
     assert tg.estimate(dense, array(65536, 65536), array(65536, 65536), device="tpu-v5p").fits
+
+
+@pytest.mark.parametrize("device", ["tpu-v5e:2x2", "cpu:4"])
+@pytest.mark.parametrize("states_results", [True, False])
+def test_a_sharded_argument_is_donated_whoever_shards_the_results(device, states_results):
+    sharding = jax.NamedSharding(tg.simulated_mesh(data=4), jax.P("data"))
+    x = jax.ShapeDtypeStruct((4 * 4096, 4096), jnp.float32, sharding=sharding)
+    update = jax.jit(jnp.sin, donate_argnums=0, out_shardings=sharding if states_results else None)
+    assert tg.estimate(update, x, device=device).peak_bytes == 64 * MIB

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import psutil
 
+from tpugraphs.xla import messages, protos
+
 # The name of the file in which XLA dumps a module after its SPMD partitioner has run.
 PARTITIONED = "*spmd-partitioner.after_spmd-partitioning*.pb"
 # An attribute or a type of an MLIR dialect that XLA does not know.
@@ -204,7 +206,28 @@ def _executable(
     build.use_shardy_partitioner = b"sdy" in module
     build.allow_spmd_sharding_propagation_to_output = [True]
     parsed = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(module), _mlir_context())
+    _restore_donors(module, parsed)
     return compiler(parsed, xla_client.DeviceList(tuple(devices)), options)
+
+
+def _restore_donors(module: bytes, converted: Any) -> None:
+    """Marks the donated arguments that are tied to no result, which the conversion forgets.
+
+    JAX leaves that tie to XLA wherever it leaves the results' shardings to XLA.
+    """
+    from jaxlib.mlir import ir
+
+    donors = messages.parse_trusted(protos.HloModuleProto, module).donors.entries
+    if not donors:
+        return
+    with converted.context:
+        main: Any = ir.SymbolTable(converted.operation)["main"]
+        attributes: list[dict[str, Any]] = [{} for _ in main.regions[0].blocks[0].arguments]
+        if "arg_attrs" in main.attributes:
+            attributes = [{it.name: it.attr for it in of} for of in main.attributes["arg_attrs"]]
+        for donor in donors:
+            attributes[donor.parameter]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
 def _mlir_context() -> Any:

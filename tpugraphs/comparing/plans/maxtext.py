@@ -60,11 +60,20 @@ def maxtext_settings(setup: Setup, cluster: Slice) -> Settings:
 def maxtext_obstacle(setup: Setup, cluster: Slice) -> str | None:
     """Returns a sentence on why MaxText cannot run this plan, or None if it can."""
     return (
-        _sharding_obstacle(setup, cluster)
+        _training_obstacle(setup)
+        or _sharding_obstacle(setup, cluster)
         or _attention_obstacle(setup, cluster)
         or _type_obstacle(setup, cluster)
         or _cache_obstacle(setup)
     )
+
+
+def _training_obstacle(setup: Setup) -> str | None:
+    if setup.lora_rank:
+        return "MaxText trains adapters in a trainer of their own, whose settings we do not know."
+    if setup.job == "train" and setup.optimiser == "adafactor":
+        return "MaxText has no Adafactor."
+    return None
 
 
 def _sharding_obstacle(setup: Setup, cluster: Slice) -> str | None:
@@ -366,6 +375,10 @@ def _training(setup: Setup) -> Settings:
         settings["num_vocab_tiling"] = tiles
     if setup.is_unrolled:
         settings["scan_layers"] = False
+    if setup.optimiser != "adamw":
+        settings["opt_type"] = setup.optimiser
+    if setup.offloads_optimiser:
+        settings["optimizer_memory_host_offload"] = "true"
     return settings
 
 

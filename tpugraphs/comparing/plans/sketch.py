@@ -8,7 +8,7 @@ from collections.abc import Set
 from math import prod
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jax.dtypes import itemsize_bits
 
 from tpugraphs.hardware.links import best_bandwidth
 from tpugraphs.hardware.slices import Slice
@@ -21,6 +21,7 @@ _EXPOSED_SHARE = 0.25  # Of a transfer that runs beside other work, this share i
 _ACTIVATION_BYTES = 2  # Activations are in bfloat16.
 _LOGITS_BYTES = 1 << 30  # This much is set aside for the logits of the loss.
 _LARGEST_SMALL_GROUP = 16  # Only a larger group of devices has all of a torus's links.
+_MOMENTS = {"adamw": 2, "muon": 1, "adafactor": 0, "sgd": 0}  # Each is as large as the weights.
 
 
 class Sketch(NamedTuple):
@@ -69,9 +70,11 @@ class _Step:
         """Returns the state and the kept activations, with what one layer or the head needs."""
         setup = self._setup
         model = self._model
-        # The state is the weights, Adam's two moments, a gradient, and any sum of gradients.
-        copies = 4 if setup.microbatches == 1 else 5
-        weight_bytes = jnp.dtype(TYPES[setup.weights]).itemsize
+        # The state is the weights, the optimiser's moments, a gradient, and any sum of gradients.
+        moments = 0 if setup.offloads_optimiser else _MOMENTS[setup.optimiser]
+        gradients = 1 if setup.microbatches == 1 else 2
+        copies = 1 if setup.lora_rank else 1 + moments + gradients
+        weight_bytes = itemsize_bits(TYPES[setup.weights]) / 8
         state = copies * weight_bytes * model.parameters / self._weight_shards
 
         kept_names = ({"input"} | setup.kept) - setup.offloaded
@@ -89,7 +92,7 @@ class _Step:
 
     def _computing_seconds(self) -> float:
         setup = self._setup
-        flops = flops_per_token(self._model, "train", setup.length)
+        flops = flops_per_token(self._model, "train", setup.length, is_frozen=bool(setup.lora_rank))
         saved = setup.kept | setup.offloaded
         recomputed_flops = sum(
             forward for name, forward in _forward_flops(setup).items() if name not in saved
@@ -101,7 +104,8 @@ class _Step:
     def _waiting_seconds(self) -> float:
         """Returns the time of the collectives that nothing hides, over each axis in turn."""
         model = self._model
-        gradients = 4 * self._setup.microbatches * model.parameters / self._weight_shards
+        trained = 0 if self._setup.lora_rank else model.parameters
+        gradients = 4 * self._setup.microbatches * trained / self._weight_shards
         inputs = self._activation_bytes({"input"})
         attention = self._activation_bytes({"qkv", "attn_out"})
         seconds = self._sending_seconds(gradients, "replica")

@@ -39,8 +39,8 @@ def read_config(path: Path) -> Fields:
         quoted_names = ", ".join(map(str, names))[:_LONGEST_QUOTE_CHARACTERS]
         raise InputError(
             f"is of the architecture {quoted_names}, which is not covered. "
-            f"These are: {', '.join(ARCHITECTURES)}. For another, estimate a script that trains it: "
-            "your own, MaxText's trainer, or the PyTorch model through torchax. See "
+            f"These are: {', '.join(ARCHITECTURES)}. For another, estimate a script that trains "
+            "it: your own, MaxText's trainer, or the PyTorch model through torchax. See "
             "docs/scripts.md. Or give its sizes to tg.Transformer(...)."
         )
     architecture = ARCHITECTURES[model_type]

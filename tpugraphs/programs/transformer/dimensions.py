@@ -134,10 +134,11 @@ class Dimensions:
         return self.parameters - expert_layers * skipped_experts * parameters_per_expert
 
 
-def flops_per_token(model: Dimensions, job: str, length: int) -> float:
+def flops_per_token(model: Dimensions, job: str, length: int, *, is_frozen: bool = False) -> float:
     """Returns a token's model FLOPs, as MaxText counts them.
 
-    Nothing counts as recomputed, and attention counts only what its causal mask leaves.
+    Nothing counts as recomputed, and attention counts only what its causal mask leaves. Frozen
+    weights need no gradient, and their adapters are too small to count.
     """
     # Of the weights outside the layers, only the output head is multiplied.
     head_weights = model.vocab * model.d_model
@@ -157,7 +158,10 @@ def flops_per_token(model: Dimensions, job: str, length: int) -> float:
     attention_multiplies = keys_seen * model.heads * key_and_value_depth
 
     forward_flops = _FLOPS_PER_MULTIPLY_ADD * (multiplied_weights + attention_multiplies)
-    return _MATMULS_PER_TRAINED_MATMUL * forward_flops if job == "train" else forward_flops
+    if job != "train":
+        return forward_flops
+    spared_flops = _FLOPS_PER_MULTIPLY_ADD * multiplied_weights if is_frozen else 0
+    return _MATMULS_PER_TRAINED_MATMUL * forward_flops - spared_flops
 
 
 def layer_kinds(model: Dimensions) -> dict[LayerKind, int]:

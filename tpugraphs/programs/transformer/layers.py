@@ -15,6 +15,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
+from tpugraphs.programs.transformer.adapters import adapted
 from tpugraphs.programs.transformer.dimensions import LayerKind, layer_weights, outer_weights
 from tpugraphs.programs.transformer.experts import mixture, mlp_hidden
 from tpugraphs.programs.transformer.matmuls import Weights, product
@@ -97,6 +98,8 @@ def _gather_weights(setup: Setup, layer_kind: LayerKind, stored_weights: Weights
     for name, weight in layer_weights(setup.model, layer_kind).items():
         gather = partial(gathered, setup, weight=weight, spec=setup.used(weight))
         weights[name] = jax.tree.map(gather, stored_weights[name])  # A 4-bit matrix is two arrays.
+    if setup.lora_rank:
+        return adapted(setup, layer_kind, weights, stored_weights["adapters"])
     return weights
 
 

@@ -36,6 +36,20 @@ class GroupQuantised(NamedTuple):
     scales: Any
 
 
+class Adapted(NamedTuple):
+    """A frozen matrix with a low-rank adapter.
+
+    Attributes:
+        frozen: the matrix, which may be quantised.
+        narrowing: has the matrix's axes of inputs, and then one of the rank.
+        widening: has an axis of the rank, and then the matrix's axes of outputs.
+    """
+
+    frozen: Array | GroupQuantised
+    narrowing: Array
+    widening: Array
+
+
 class _GroupedAxes(NamedTuple):
     """The axes of a grouped matmul, whose left operand has its rows sorted by expert."""
 
@@ -68,7 +82,7 @@ def dequantised(weights: Array | GroupQuantised, dtype: DTypeLike) -> Array:
 def product(
     formula: str,
     inputs: Array,
-    weights: Array | GroupQuantised,
+    weights: Array | GroupQuantised | Adapted,
     matmuls: str,
     sizes: Array | None = None,
 ) -> Array:
@@ -82,6 +96,8 @@ def product(
         sizes: `[experts]`, which makes this a grouped matmul. The rows of `inputs` are then sorted
             by expert, and this says how many belong to each.
     """
+    if isinstance(weights, Adapted):
+        return product(formula, inputs, weights.frozen, matmuls) + _change(formula, inputs, weights)
     if isinstance(weights, GroupQuantised):
         weights = dequantised(weights, inputs.dtype)
     if is_narrow(matmuls):
@@ -92,6 +108,17 @@ def product(
 def is_narrow(matmuls: str) -> bool:
     """Says whether the type of this name is so narrow that a product's operands must be scaled."""
     return jnp.dtype(TYPES[matmuls]).itemsize == 1
+
+
+def _change(formula: str, inputs: Array, weights: Adapted) -> Array:
+    """Returns what an adapter adds to a product. In its formulas, `z` is the rank."""
+    operand_axes, result_axes = formula.split("->")
+    left_axes, right_axes = operand_axes.split(",")
+    input_axes = right_axes[: weights.narrowing.ndim - 1]
+    token_axes = left_axes.removesuffix(input_axes)
+    output_axes = right_axes.removeprefix(input_axes)
+    narrowed = jnp.einsum(f"{left_axes},{input_axes}z->{token_axes}z", inputs, weights.narrowing)
+    return jnp.einsum(f"{token_axes}z,z{output_axes}->{result_axes}", narrowed, weights.widening)
 
 
 def _multiply(
@@ -139,13 +166,15 @@ def _quantised_product_forward(
 
 def _quantised_product_backward(
     formula: str, dtype: DTypeLike, operands: _Operands, cotangent: Array
-) -> tuple[Array, Array, None]:
+) -> tuple[Array, Array | None, None]:
     left, right, sizes = operands
     operand_axes, result_axes = formula.split("->")
     left_axes, right_axes = operand_axes.split(",")
     left_formula = f"{result_axes},{right_axes}->{left_axes}"
     right_formula = f"{left_axes},{result_axes}->{right_axes}"
     left_gradient = _quantised_product(left_formula, dtype, cotangent, right, sizes)
+    if right.dtype == dtype:  # Weights that are stored narrow are frozen.
+        return left_gradient, None, None
     right_gradient = _quantised_product(right_formula, dtype, left, cotangent, sizes)
     return left_gradient, right_gradient, None
 

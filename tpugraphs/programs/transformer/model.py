@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh
 
 from tpugraphs.base.errors import reading
 from tpugraphs.base.files import StrPath
 from tpugraphs.programs.meshes import simulated_mesh
 from tpugraphs.programs.transformer import serving, training
+from tpugraphs.programs.transformer.adapters import abstract_adapters
 from tpugraphs.programs.transformer.arguments import (
     abstract_caches,
     abstract_tokens,
@@ -23,6 +23,7 @@ from tpugraphs.programs.transformer.arguments import (
 from tpugraphs.programs.transformer.builder import BuilderMethod
 from tpugraphs.programs.transformer.configs import read_config
 from tpugraphs.programs.transformer.dimensions import Dimensions
+from tpugraphs.programs.transformer.optimisers import abstract_state
 from tpugraphs.programs.transformer.setup import Setup
 from tpugraphs.programs.transformer.summary import Summary
 
@@ -147,6 +148,9 @@ class Transformer(Dimensions):
         cache: str = "bfloat16",
         logits: str = "tiled",
         loop: str = "scan",
+        lora_rank: int | None = None,
+        lora_targets: str | None = None,
+        optimiser: str = "adamw",
     ) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
         """Builds one step of training or serving, as a JAX function. No weights are allocated.
 
@@ -159,8 +163,8 @@ class Transformer(Dimensions):
                 any of these axes: `replica` splits the batch and keeps whole copies of the weights,
                 `data` splits the batch and the weights (FSDP), `expert` splits the experts,
                 `context` splits each sequence, and `model` splits each matmul (tensor parallelism).
-            job: "train" for a step of AdamW, "prefill" to read prompts and fill the cache of keys
-                and values, or "decode" to give each sequence one more token.
+            job: "train" for a step of training, "prefill" to read prompts and fill the cache of
+                keys and values, or "decode" to give each sequence one more token.
             batch: the number of sequences on all devices together. By default it is 32, or the next
                 number that the mesh and the microbatches divide.
             length: the number of tokens in each sequence, or in its cache when decoding. It is
@@ -170,14 +174,14 @@ class Transformer(Dimensions):
                 join any of these with "+": "qkv" (the queries, keys and values), "attn_out"
                 (attention's result), "out_proj" (its projection), "mlp_in" (the MLP's hidden
                 layer) and "mlp_out" (its result). "matmuls" keeps all of these but "attn_out".
-            offload: which activations are kept in the host's memory. Join any of those five names,
-                or "input" for each layer's input, with "+". By default none is.
+            offload: what is kept in the host's memory. Join any of those five names, "input" for
+                each layer's input, or "optimiser" for its state, with "+". By default nothing is.
             attention: "flash" for a fused kernel, which is splash attention on a TPU and cuDNN's on
                 a GPU, or "dot" for plain matmuls. Decoding always uses plain matmuls.
-            weights: the type of the weights, and of Adam's moments. To train, it is "float32"
-                unless you give "bfloat16". To serve, it is `serving_weights` unless you give
-                "float32", "bfloat16", "int8", "fp8" or "int4". The embedding and the output head
-                are never quantised.
+            weights: the type of the weights, and of the optimiser's state. To train, it is
+                "float32" unless you give "bfloat16". To serve, or to stay frozen under adapters, it
+                is `serving_weights` unless you give "float32", "bfloat16", "int8", "fp8" or "int4".
+                The embedding and the output head are never quantised.
             matmuls: the type in which the layers multiply: "float32", "bfloat16", "int8" or "fp8".
                 By default it is "bfloat16", or `serving_matmuls` if the model is served with its
                 `serving_weights`.
@@ -188,6 +192,13 @@ class Transformer(Dimensions):
                 it holds the logits of all tokens, as most simple training loops do.
             loop: "scan" if training runs its layers in one `jax.lax.scan`, or "unrolled" if in a
                 Python loop, which takes longer to estimate.
+            lora_rank: the rank of low-rank adapters (LoRA). With it, only the adapters are trained,
+                in float32, and the model's own weights are frozen.
+            lora_targets: which matrices of a layer get adapters, joined by "+": "query", "key",
+                "value", "out", "gate", "up" and "down", and in latent attention also "query_down"
+                and "kv_down". By default all do.
+            optimiser: "adamw", "adafactor", "sgd" (without momentum) or "muon". Muon trains the
+                layers' matrices, and leaves the other weights to AdamW.
 
         Returns:
             A tuple of the jitted function, its arguments as shapes with shardings, and the number
@@ -220,6 +231,9 @@ class Transformer(Dimensions):
             "cache": cache,
             "logits": logits,
             "loop": loop,
+            "lora_rank": lora_rank,
+            "lora_targets": lora_targets,
+            "optimiser": optimiser,
         }
         setup = Setup.of(self, mesh, options)
         step, args = _BUILD_STEP[job](setup)
@@ -245,25 +259,27 @@ def _summary(setup: Setup) -> Summary:
         options["logits"] = setup.logits
     if setup.is_unrolled:
         options["loop"] = setup.loop
+    if setup.lora_rank:
+        options["lora_rank"] = setup.lora_rank
+        options["lora_targets"] = "+".join(sorted(setup.adapted))
+    if setup.job == "train" and setup.optimiser != "adamw":
+        options["optimiser"] = setup.optimiser
     return Summary(setup.model, options, setup.tokens, setup.length)
 
 
 def _build_train(setup: Setup) -> _Step:
     """Returns a step that updates the weights and the optimiser's moments in place."""
-    weights = abstract_weights(setup)
+    weights = abstract_adapters(setup) if setup.lora_rank else abstract_weights(setup)
+    frozen = (abstract_weights(setup),) if setup.lora_rank else ()
+    moments = abstract_state(setup, weights)
     tokens = abstract_tokens(setup)
     targets = tokens
-    # Each moment takes the shape, the type and the sharding of its weight.
-    unsharded_moments = jax.eval_shape(training.OPTIMISER.init, weights)
-    moments = optax.tree.map_params(
-        training.OPTIMISER, lambda _moment, weight: weight, unsharded_moments, weights
-    )
     step = jax.jit(
         partial(training.train_step, setup),
         donate_argnums=(0, 1),
         out_shardings=(_shardings_of(weights), _shardings_of(moments), None),
     )
-    return step, (weights, moments, tokens, targets)
+    return step, (weights, moments, tokens, targets, *frozen)
 
 
 def _build_prefill(setup: Setup) -> _Step:

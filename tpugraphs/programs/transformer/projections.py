@@ -74,7 +74,7 @@ def project(setup: Setup, weights: Weights, inputs: Array, positions: Array) -> 
         rotary_key = jnp.broadcast_to(latent.rotary_key[:, :, None], rotary_shape)
         key = jnp.concatenate([key, rotary_key], axis=-1)
     elif not model.positions:
-        key = _rotate(key, positions)
+        key = rotate(key, positions)
 
     query = checkpoint_name(split_by_head(setup, query), "qkv")
     key = checkpoint_name(split_by_head(setup, key), "qkv")
@@ -91,10 +91,10 @@ def project_query(setup: Setup, weights: Weights, inputs: Array, positions: Arra
     query = product("ble,ehd->blhd", inputs, weights["query"], setup.matmuls)
     query = rms_norm(split_by_head(setup, query), weights.get("query_norm"))
     if model.kv_rank:
-        rotary_query = _rotate(query[..., model.head_dim :], positions)
+        rotary_query = rotate(query[..., model.head_dim :], positions)
         query = jnp.concatenate([query[..., : model.head_dim], rotary_query], axis=-1)
     elif not model.positions:
-        query = _rotate(query, positions)
+        query = rotate(query, positions)
     depth = query.shape[-1]
     return query * depth**-0.5
 
@@ -105,7 +105,7 @@ def project_latent(setup: Setup, weights: Weights, inputs: Array, positions: Arr
     projection = product("ble,er->blr", inputs, weights["kv_down"], setup.matmuls)
     compressed = rms_norm(projection[..., :rank], weights["kv_down_norm"])
     key_as_one_head = projection[:, :, None, rank:]
-    rotary_key = _rotate(key_as_one_head, positions)[:, :, 0]
+    rotary_key = rotate(key_as_one_head, positions)[:, :, 0]
     return Latent(compressed, rotary_key)
 
 
@@ -116,7 +116,7 @@ def _project_kv_heads(setup: Setup, inputs: Array, matrix: Array | GroupQuantise
     return features.reshape(batch, length, setup.model.kv_heads, -1)
 
 
-def _rotate(heads: Array, positions: Array) -> Array:
+def rotate(heads: Array, positions: Array) -> Array:
     """Applies rotary position embeddings (RoPE) to `[batch, length, heads, depth]`.
 
     Each entry of the depth's first half turns with one of the second. An odd entry stays as it is.

@@ -20,7 +20,8 @@ from tpugraphs.base.errors import InputError
 from tpugraphs.xla.internals import cudnn
 
 _KEEPABLE = ("qkv", "attn_out", "out_proj", "mlp_in", "mlp_out")
-_OFFLOADABLE = ("input", *_KEEPABLE)
+OPTIMISER = "optimiser"  # This is no activation, but `offload` takes it for the optimiser's state.
+_OFFLOADABLE = ("input", *_KEEPABLE, OPTIMISER)
 # Each of these values of `remat` is short for the activations that it keeps.
 _SHORTHANDS = {"full": "", "none": "+".join(_KEEPABLE), "matmuls": "qkv+out_proj+mlp_in+mlp_out"}
 
@@ -30,8 +31,8 @@ def kept_activations(remat: str) -> set[str]:
     return _parse_names("remat", _SHORTHANDS.get(remat, remat), _KEEPABLE)
 
 
-def offloaded_activations(offload: str) -> set[str]:
-    """Returns the activations that a value of the option `offload` sends to the host."""
+def offloaded_names(offload: str) -> set[str]:
+    """Returns what a value of the option `offload` sends to the host."""
     return _parse_names("offload", offload, _OFFLOADABLE)
 
 

@@ -30,8 +30,9 @@ from tpugraphs.programs.transformer.dimensions import (
     Weight,
     flops_per_token,
     layer_kinds,
+    layer_weights,
 )
-from tpugraphs.programs.transformer.remat import kept_activations, offloaded_activations
+from tpugraphs.programs.transformer.remat import OPTIMISER, kept_activations, offloaded_names
 
 Axes = tuple[str, ...]  # The names of some of a mesh's axes.
 
@@ -44,6 +45,7 @@ TYPES = {
     "int4": jnp.int4,
 }
 QUANTISED_TYPES = ("int8", "fp8", "int4")
+OPTIMISERS = ("adamw", "adafactor", "sgd", "muon")
 _TRAINED_TYPES = ("float32", "bfloat16")
 _COMPUTED_TYPES = (*_TRAINED_TYPES, "int8", "fp8")
 _DEFAULT_BATCH_SEQUENCES = 32  # The docstring of `Transformer.build` promises this.
@@ -54,10 +56,11 @@ _LARGEST_COUNT = 2**31 - 1  # JAX indexes arrays with int32.
 class Setup:
     """The settings of one step. Making them checks them, and needs neither devices nor tracing.
 
-    The fields from `mesh` to `loop` are the arguments of `Transformer.build`, with their defaults
-    filled in.
+    The fields from `mesh` to `optimiser` are the arguments of `Transformer.build`, with their
+    defaults filled in.
 
     Attributes:
+        lora_rank: as for `build`, but 0 where all weights are trained.
         offload: as for `build`, but "" where nothing is offloaded.
         length: the tokens of each sequence, padded until the mesh splits them evenly.
         asked_length: the length that the user gave.
@@ -77,6 +80,9 @@ class Setup:
     cache: str
     logits: str
     loop: str
+    lora_rank: int
+    lora_targets: str | None
+    optimiser: str
     asked_length: int
 
     @classmethod
@@ -97,7 +103,10 @@ class Setup:
 
         if fields["offload"] in (None, "none"):
             fields["offload"] = ""
-        for name, default in _default_types(model, fields["job"], fields["weights"]).items():
+        if fields["lora_rank"] is None:
+            fields["lora_rank"] = 0
+        is_trained = fields["job"] == "train" and not fields["lora_rank"]
+        for name, default in _default_types(model, fields["weights"], is_trained).items():
             if fields[name] is None:
                 fields[name] = default
 
@@ -111,13 +120,16 @@ class Setup:
         _require_among("job", self.job, ("train", "prefill", "decode"))
         _require_among("attention", self.attention, ("flash", "dot"))
         _require_among("matmuls", self.matmuls, _COMPUTED_TYPES)
-        _require_among("weights", self.weights, _TRAINED_TYPES if self.job == "train" else TYPES)
+        self._require_usable_adapters()
+        is_trained = self.job == "train" and not self.lora_rank
+        _require_among("weights", self.weights, _TRAINED_TYPES if is_trained else TYPES)
+        _require_among("optimiser", self.optimiser, OPTIMISERS)
         _require_among("cache", self.cache, _COMPUTED_TYPES)
         _require_among("logits", self.logits, ("tiled", "whole"))
         _require_among("loop", self.loop, ("scan", "unrolled"))
         # These two raise an error for a name that is not known.
         kept_activations(self.remat)
-        offloaded_activations(self.offload)
+        offloaded_names(self.offload)
         self._require_even_splits()
 
     @property
@@ -167,7 +179,21 @@ class Setup:
     def tokens(self) -> Tokens:
         """The tokens of one call and their FLOPs, without padding."""
         count = self.batch if self.job == "decode" else self.batch * self.asked_length
-        return Tokens(count, count * flops_per_token(self.model, self.job, self.asked_length))
+        is_frozen = bool(self.lora_rank)
+        flops = flops_per_token(self.model, self.job, self.asked_length, is_frozen=is_frozen)
+        return Tokens(count, count * flops)
+
+    @property
+    def adapted(self) -> set[str]:
+        """The names of the matrices that have adapters. An expert's go by those of a dense MLP."""
+        if self.lora_targets is None:
+            return self._matrix_names
+        return {name.strip() for name in str(self.lora_targets).split("+")}
+
+    @property
+    def offloads_optimiser(self) -> bool:
+        """Whether the host keeps the optimiser's state."""
+        return OPTIMISER in offloaded_names(self.offload)
 
     @property
     def is_unrolled(self) -> bool:
@@ -185,7 +211,7 @@ class Setup:
     @property
     def offloaded(self) -> set[str]:
         """The activations that the host keeps for the backward pass."""
-        return offloaded_activations(self.offload)
+        return offloaded_names(self.offload) - {OPTIMISER}
 
     @property
     def kept(self) -> set[str]:
@@ -247,6 +273,24 @@ class Setup:
         ]
         return P(*spec)
 
+    @property
+    def _matrix_names(self) -> set[str]:
+        return {
+            name.removeprefix("expert_")
+            for kind in layer_kinds(self.model)
+            for name, weight in layer_weights(self.model, kind).items()
+            if len(weight.shape) > 1 and name != "router"
+        }
+
+    def _require_usable_adapters(self) -> None:
+        if self.lora_rank == 0 and self.lora_targets is None:
+            return
+        _require_count("lora_rank", self.lora_rank)
+        if self.job != "train":
+            raise InputError("lora_rank is for training. To serve, merge the adapters.")
+        for name in sorted(self.adapted):
+            _require_among("a name in lora_targets", name, sorted(self._matrix_names))
+
     def _require_even_splits(self) -> None:
         model = self.model
         # Within attention, the axes that otherwise split the sequence split the heads.
@@ -286,14 +330,14 @@ def _shards(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
     return prod(sizes.get(axis, 1) for axis in axes)
 
 
-def _default_types(model: Dimensions, job: str, weights: str | None) -> dict[str, str]:
+def _default_types(model: Dimensions, weights: str | None, is_trained: bool) -> dict[str, str]:
     """Returns the defaults of the options `weights` and `matmuls`.
 
-    Training keeps float32 weights, whatever a checkpoint has. Serving takes both types from the
+    Weights that are trained are float32, whatever a checkpoint has. Others take both types from the
     checkpoint. But if the user asks for another type of weights than the checkpoint's, the matmuls
     default to bfloat16.
     """
-    if job == "train" or weights not in (None, model.serving_weights):
+    if is_trained or weights not in (None, model.serving_weights):
         return {"weights": "float32", "matmuls": "bfloat16"}
     if model.serving_weights not in TYPES:
         raise InputError(

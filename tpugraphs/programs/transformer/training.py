@@ -1,5 +1,6 @@
-"""A training step: the loss of a batch, its gradient, and AdamW with clipping."""
+"""A training step: the loss of a batch, its gradient, and the optimiser's update."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -9,27 +10,41 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from tpugraphs.assumptions.language_models import LANGUAGE_MODEL
+from tpugraphs.programs.transformer.adapters import with_adapters
 from tpugraphs.programs.transformer.attention import attend
 from tpugraphs.programs.transformer.dimensions import LayerKind
 from tpugraphs.programs.transformer.layers import apply_layer, embed, replicated_table
 from tpugraphs.programs.transformer.matmuls import Weights
+from tpugraphs.programs.transformer.optimisers import optimiser_of
 from tpugraphs.programs.transformer.projections import project, rms_norm
 from tpugraphs.programs.transformer.remat import checkpoint_policy
 from tpugraphs.programs.transformer.setup import Setup
-
-# Neither the greatest norm nor the learning rate changes a cost.
-OPTIMISER = optax.chain(optax.clip_by_global_norm(1), optax.adamw(learning_rate=1e-4))
 
 _LossAndGradients = tuple[Array, Weights]
 
 
 def train_step(
-    setup: Setup, weights: Weights, moments: optax.OptState, tokens: Array, targets: Array
+    setup: Setup,
+    weights: Weights,
+    moments: optax.OptState,
+    tokens: Array,
+    targets: Array,
+    frozen: Weights | None = None,
 ) -> tuple[Weights, optax.OptState, Array]:
-    """Trains on `[batch, length]` tokens, and returns the new weights and moments, and the loss."""
-    loss, gradients = _loss_and_gradients(setup, weights, tokens, targets)
+    """Trains on `[batch, length]` tokens, and returns the new weights and moments, and the loss.
+
+    With a `frozen` model, the `weights` are its adapters.
+    """
+
+    def loss_of(weights: Weights, tokens: Array, targets: Array) -> Array:
+        model = with_adapters(frozen, weights) if frozen else weights
+        return mean_loss(setup, model, tokens, targets)
+
+    loss, gradients = _loss_and_gradients(setup, loss_of, weights, tokens, targets)
     with jax.named_scope("optimiser"):
-        updates, moments = OPTIMISER.update(gradients, moments, weights)
+        if setup.offloads_optimiser:  # The step's `out_shardings` send the new state back.
+            moments = jax.device_put(moments, jax.memory.Space.Device)
+        updates, moments = optimiser_of(setup).update(gradients, moments, weights)
         return optax.apply_updates(weights, updates), moments, loss
 
 
@@ -62,10 +77,10 @@ def loss_tiles(tokens: int, vocab: int) -> int:
 
 
 def _loss_and_gradients(
-    setup: Setup, weights: Weights, tokens: Array, targets: Array
+    setup: Setup, loss_of: Callable[..., Array], weights: Weights, tokens: Array, targets: Array
 ) -> _LossAndGradients:
     """Returns the batch's mean loss and its gradients, accumulated over the microbatches."""
-    differentiate = jax.value_and_grad(partial(mean_loss, setup))
+    differentiate = jax.value_and_grad(loss_of)
     count = setup.microbatches
     if count == 1:
         return differentiate(weights, tokens, targets)

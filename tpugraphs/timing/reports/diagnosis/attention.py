@@ -26,6 +26,7 @@ from tpugraphs.xla.program import Op
 
 _SHORTEST_SEQUENCE = 512  # The scores of fewer tokens cost too little to be worth a flash kernel.
 _LARGEST_HEAD_DEPTH = 256  # A matmul with a wider result is taken for a dense layer.
+_MOST_KEY_DEPTHS = 4  # A key is at most this many times as wide as a value.
 # The program does not tell sequences from heads. The flash kernel is estimated with up to so many
 # heads to a sequence.
 _MOST_HEADS_PER_SEQUENCE = 8
@@ -87,6 +88,9 @@ def _attention_ending_in(matmul: Op, evidence: Evidence) -> tuple[_Sizes, Op] | 
     # The gradient of a cross-entropy also follows a softmax, but only one matmul.
     is_gradient_of_logits = evidence.phase(matmul) == "backward" and len(earlier_matmuls) < 2
     if "exponential" not in chain_opcodes or not score_matmuls or is_gradient_of_logits:
+        return None
+    # A low-rank adapter also reads an activation into a few columns, but a wide layer has made it.
+    if any(evidence.matmuls[op].k > _MOST_KEY_DEPTHS * depth for op in score_matmuls):
         return None
 
     score_matmul = score_matmuls[0]

@@ -67,9 +67,7 @@ RUNS: dict[str, Settings] = {
     "mt-v5p-32b-1x64": {"ici_tensor_sequence_parallelism": 1, "ici_tensor_parallelism": 4}
     | _WHOLE_LOSS,
     "rec-v5p-scout-128": {"model_name": "llama4-17b-16e"} | _WHOLE_LOSS,
-    "rec-7x-gptoss120b-64": {"model_name": "gpt-oss-120b"}
-    | _TOKAMAX
-    | _WHOLE_LOSS,
+    "rec-7x-gptoss120b-64": {"model_name": "gpt-oss-120b"} | _TOKAMAX | _WHOLE_LOSS,
     "rec-7x-gemma31b-64": {"model_name": "gemma4-31b", "num_vocab_tiling": 8} | _TOKAMAX,
 }
 # `Transformer.from_config` refuses the architectures of these runs.

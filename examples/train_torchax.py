@@ -27,7 +27,9 @@ def random_like(tensors: dict[str, torch.Tensor], mesh: jax.sharding.Mesh) -> Ar
     for number, (name, tensor) in enumerate(tensors.items()):
         divisible = [axis for axis, size in enumerate(tensor.shape) if size % mesh.size == 0]
         spec = P(*[None] * divisible[0], "data") if divisible and tensor.ndim > 1 else P()
-        normal = jax.jit(jax.random.normal, static_argnums=1, out_shardings=NamedSharding(mesh, spec))
+        normal = jax.jit(
+            jax.random.normal, static_argnums=1, out_shardings=NamedSharding(mesh, spec)
+        )
         arrays[name] = 0.02 * normal(jax.random.key(number), tuple(tensor.shape))
     return arrays
 
@@ -57,7 +59,7 @@ def main() -> None:
         return torch_view(hidden), *args[1:]
 
     for module in model.modules():
-        if type(module).__name__ in model._no_split_modules:  # These are its layers.
+        if type(module).__name__.endswith("DecoderLayer"):
             module.register_forward_pre_hook(keep_sequences_split)
 
     def loss_of(weights: Arrays, tokens: jax.Array) -> jax.Array:

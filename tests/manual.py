@@ -20,9 +20,10 @@ from tpugraphs.tuning import collection, space, tuner
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
 PAGES += sorted((ROOT / "docs").rglob("*.md"))
-# These need the network, other packages, a cluster or minutes. Other tests run them; here they are only parsed.
+# These need the network, other packages, a cluster or minutes, so here they are only parsed.
 _PARSED_ONLY = re.compile(
-    r"^tpugraphs (download|demo|calibrate|contest)|maxtext|torchax|--distributed|--coordinator-address"
+    r"^tpugraphs (download|demo|calibrate|contest)|maxtext|torchax"
+    r"|--distributed|--coordinator-address"
 )
 _EXTRAS = {"tfgnn": "graph_tensor", "tpu": "tpu-v3"}
 

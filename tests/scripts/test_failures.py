@@ -34,8 +34,14 @@ def test_a_script_that_raises_shows_its_traceback_and_its_branch_on_a_made_up_va
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        ("import queue\nbatch = queue.Queue().get()", r"no step in 1 s. It stood at a.py:2 \(`batch"),
-        ("import re\nre.match('(a+)+$', 'a' * 99 + 'b')", "It stood at a.py:2"),  # It keeps the GIL.
+        (
+            "import queue\nbatch = queue.Queue().get()",
+            r"no step in 1 s. It stood at a.py:2 \(`batch",
+        ),
+        (
+            "import re\nre.match('(a+)+$', 'a' * 99 + 'b')",
+            "It stood at a.py:2",
+        ),  # It keeps the GIL.
         ("import argparse; argparse.ArgumentParser().parse_args(['-x'])", "exited .* with 2"),
         ("import os; os.abort()", r"ended before it reached a step \(Abort"),
         ("print('Hello')", "without importing JAX"),
@@ -106,6 +112,6 @@ def test_a_function_that_trains_is_not_called(name, body, ending, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     Path("job.py").write_text(f"open('trained', 'w')\ndef {name}():\n    {body}\n{ending}")
     for load in (build_of, lambda target: load_target(target, None)):
-        with pytest.raises(tg.InputError, match="was not called.* give job.py alone"):
+        with pytest.raises(tg.InputError, match=r"was not called.* give job.py alone"):
             load(f"job.py:{name}")
     assert not Path("trained").exists()

@@ -1,4 +1,4 @@
-"""A script changes no file and reaches no service, under each guard, and still gets its estimate."""
+"""A script changes no file and reaches no service, under each guard, and still gets an estimate."""
 
 import os
 import socket

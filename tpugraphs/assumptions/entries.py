@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 PLATFORMS = ("tpu", "gpu", "cpu")
 
-LabelSort = Literal["kernels", "steps"]
+LabelSort = Literal["kernels", "steps", "servers"]
 _Table = TypeVar("_Table")
 
 
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
         values: its value on each platform. For a parameter, that is the centre of its prior.
         widths: the standard deviation of a parameter's prior on each platform. Where it is 0, the
             parameter plays no part, or is not fitted.
-        labels: what a parameter is fitted to: timed "kernels", or whole "steps".
+        labels: what a parameter is fitted to: timed "kernels", whole "steps", or "servers".
     """
 
     sort: Literal["fact", "rule", "parameter", "guess"]
@@ -51,12 +51,12 @@ class Entry(NamedTuple):
     def moved(self, platform: str, deviations: float) -> float:
         """Returns a parameter's value, so many standard deviations from its prior's centre.
 
-        The prior of one that is fitted to kernels is log-normal. That of one that is fitted to
-        steps is normal and cut off at 0, since a step's time is nearly linear in it.
+        The prior of one that is fitted to kernels or to servers is log-normal. That of one that is
+        fitted to steps is normal and cut off at 0, since a step's time is nearly linear in it.
         """
         centre = self.values[platform]
         change = deviations * self.widths[platform]
-        return centre * exp(change) if self.labels == "kernels" else max(0.0, centre + change)
+        return max(0.0, centre + change) if self.labels == "steps" else centre * exp(change)
 
 
 def by_platform(*, tpu: Any, gpu: Any, cpu: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Self
 
 from tpugraphs.assumptions.algorithms import AlgorithmAssumptions
+from tpugraphs.assumptions.engines import EngineAssumptions
 from tpugraphs.assumptions.entries import Entry, LabelSort, entries_of, table_for
 from tpugraphs.assumptions.intervals import IntervalAssumptions
 from tpugraphs.assumptions.kernels import KernelAssumptions
@@ -15,6 +16,7 @@ from tpugraphs.assumptions.transfers import TransferAssumptions
 
 @dataclass(frozen=True)
 class Assumptions(
+    EngineAssumptions,
     IntervalAssumptions,
     TransferAssumptions,
     AlgorithmAssumptions,

@@ -1,4 +1,4 @@
-"""Estimates whatever a TARGET names: a script, a function, a language model, or a program's file."""
+"""Estimates whatever a TARGET names: a script, a function, a language model or an HLO file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

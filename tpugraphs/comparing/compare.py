@@ -73,8 +73,8 @@ def compare(
         build: makes one candidate. It takes a value of each option as keywords, and `mesh` if
             there is one. It returns `(function, args)`, whose arguments may be
             `jax.ShapeDtypeStruct`s. If the options change how much a call does, return
-            `(function, args, work)`, where `work` is a number such as the tokens of a call. In place
-            of a function, give a `Script`. Each variant of it is then estimated as by
+            `(function, args, work)`, where `work` is a number such as the tokens of a call. You
+            may give a `Script` in place of a function. Each variant of it is then estimated as by
             `estimate_script`, so it takes no `mesh`, and is neither bounded nor measured.
         options: the values to try, by the option's name. Every combination is a candidate.
         device: a device or a slice, such as "tpu-v5e:4x4", in any form that `estimate` takes. With

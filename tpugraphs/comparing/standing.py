@@ -121,7 +121,7 @@ def estimated(candidate: Candidate, estimate: Estimate) -> Candidate:
 
 
 def with_totals(candidate: Candidate, cluster: Slice, budget: Budget) -> Candidate:
-    """Returns the candidate with the throughput, the days and the cost that follow from its time."""
+    """Returns the candidate with the throughput, days and cost that follow from its time."""
     seconds = seconds_of(candidate)
     if not seconds:
         return candidate

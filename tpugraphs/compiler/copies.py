@@ -101,7 +101,7 @@ class _CopyInserter:
 
 
 def _is_pmapped_argument(op: Op) -> bool:
-    """Says whether an op only drops the first axis of an argument, as `pmap` does on each device."""
+    """Says whether an op only drops an argument's first axis, as `pmap` does on each device."""
     if op.opcode not in ("reshape", "bitcast") or op.operands[0].opcode != "parameter":
         return False
     return op.operands[0].shape.dims == (1, *op.shape.dims)

@@ -57,7 +57,9 @@ def compiler_for(cluster: Slice, devices: int, *, is_served: bool = False) -> Ba
     return PredictedBackend()
 
 
-def source_of(program: object, args: Sequence[Any], cluster: Slice) -> Source:
+def source_of(
+    program: object, args: Sequence[Any], cluster: Slice, *, is_served: bool = False
+) -> Source:
     """Returns the module that one device of the slice runs.
 
     Args:
@@ -65,6 +67,7 @@ def source_of(program: object, args: Sequence[Any], cluster: Slice) -> Source:
             a file of HLO or StableHLO.
         args: the arguments, if the program is a function.
         cluster: the slice to compile for.
+        is_served: as for `compiler_for`. A `Transformer`'s function says so itself.
     """
     program = _unwrapped(program)
     if isinstance(program, str | Path):
@@ -75,7 +78,7 @@ def source_of(program: object, args: Sequence[Any], cluster: Slice) -> Source:
         return _from_lowered(program, cluster)
     if callable(program) or isinstance(program, Traced):
         summary = summary_of(program)
-        is_served = summary is not None and summary.options["job"] != "train"
+        is_served |= summary is not None and summary.options["job"] != "train"
         _, lowered = traced_and_lowered(program, args, cluster)
         return _from_lowered(lowered, cluster, is_served=is_served)
     raise InputError(

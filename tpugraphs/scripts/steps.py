@@ -86,7 +86,7 @@ class StepFinder:
         return self._repeating_step() if self._is_looping(program) else None
 
     def at_end(self) -> list[Call]:
-        """Returns the step of a script that has ended, or raises an error that lists its programs."""
+        """Returns the step of a script that has ended, or raises an error that lists its calls."""
         if self._since_gradient:
             return self._calls_up_to_update()
         if self._names:

@@ -28,7 +28,7 @@ _SECONDS_TO_PRINT_A_STACK = 0.5
 
 
 def supervise(request: Request, seconds: float) -> bytes:
-    """Runs a script, and returns its `Recording` as JSON. The caller must end this process's tree."""
+    """Runs a script, and returns its `Recording` as JSON. The caller must end all processes."""
     linux.adopt_orphans()
     request_file = Path(tempfile.gettempdir(), "request.json")
     request.save(request_file)
@@ -73,6 +73,6 @@ def _timeout_message(seconds: float, stack: str) -> str:
         file, line = (users_frames or frames)[0]
         place = f" It stood at {line_at(file, int(line))}."
     return (
-        f"reached no step in {seconds:g} s.{place} If it waits for data, give it made-up data. If it "
-        "only needs longer, raise --timeout (in Python, timeout=)."
+        f"reached no step in {seconds:g} s.{place} If it waits for data, give it made-up data. If "
+        "it only needs longer, raise --timeout (in Python, timeout=)."
     )

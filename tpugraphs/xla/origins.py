@@ -194,7 +194,7 @@ def _is_users_file(file: str) -> bool:
 def _may_be_blamed(file: str) -> bool:
     if "tpugraphs/programs/" in file:
         return bool(_BUILT_IN_PROGRAM_FILE.search(file))
-    return not _FRAMEWORK_FILE.search(file)
+    return not _FRAMEWORK_FILE.search(file) and not _TRACER_FILE.search(file)
 
 
 @lru_cache(1 << 14)

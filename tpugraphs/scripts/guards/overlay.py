@@ -111,7 +111,7 @@ def _mount_points() -> list[Path]:
 
 
 def _coverable_in(folder: Path, mounts: list[Path]) -> list[Path]:
-    """Returns the largest folders within this one that hold no mount, which an overlay would hide."""
+    """Returns the largest folders within this one with no mount for an overlay to hide."""
     if folder in _NOT_FILES or folder.is_symlink() or not folder.is_dir():
         return []
     if not any(mount != folder and mount.is_relative_to(folder) for mount in mounts):

@@ -1,4 +1,4 @@
-"""Redirects the writes that Python makes into a temporary folder, where the script finds them again.
+"""Redirects Python's writes into a temporary folder, where the script finds them again.
 
 That folder, the *shadow*, mirrors the root of the file system. A folder of the shadow starts as a
 link to the real one. When something in it is first changed, it becomes a true folder with a link
@@ -123,7 +123,7 @@ class _Shadow:
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
-        """Lets this thread's own calls through, since a translation uses the functions it serves."""
+        """Lets this thread's calls through, since a translation uses the functions it serves."""
         with self._lock:
             self._thread.is_translating = True
             try:

@@ -165,7 +165,7 @@ def install(on_read: Callable[[Any, str], None]) -> None:
 def _view(number: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Returns zeros of this shape that start at the address which belongs to the number."""
     # The client would copy a type of under a byte in order to pack it, so bytes stand in for one.
-    stored_type = np.uint8 if jax.dtypes.itemsize_bits(dtype) < 8 and dtype != bool else dtype
+    stored_type = np.uint8 if jax.dtypes.itemsize_bits(dtype) < 8 and dtype != np.bool_ else dtype
     return np.ndarray(shape, stored_type, buffer=_zeros, offset=number * _ALIGNMENT)
 
 

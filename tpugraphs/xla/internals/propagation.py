@@ -68,7 +68,7 @@ def _result_attributes(function: Any, count: int) -> list[Any]:
     if "res_attrs" not in function.attributes:
         return [None] * count
     dictionaries = list(function.attributes["res_attrs"])[-count:]  # Effects' tokens come first.
-    return [named["sdy.sharding"] if "sdy.sharding" in named else None for named in dictionaries]
+    return [{it.name: it.attr for it in named}.get("sdy.sharding") for named in dictionaries]
 
 
 def _named(

@@ -12,29 +12,41 @@ from tpugraphs.assumptions.entries import by_platform, guess, parameter
 _SOURCE = "Our judgement, with the published runs of servers in view."
 
 
-def _fitted(centre: Any, unit: str, meaning: str, width: float) -> Any:
-    widths = by_platform(tpu=width, gpu=width, cpu=0)
+def _fitted(centre: Any, unit: str, meaning: str, width: float, gpu_width: float = 0) -> Any:
+    widths = by_platform(tpu=width, gpu=gpu_width or width, cpu=0)
     return parameter(centre, unit, meaning, width=widths, labels="servers", source=_SOURCE)
 
 
-def _factor(part: str, width: float, centre: Any = 1.0) -> Any:
-    return _fitted(centre, "ratio", f"An engine takes this times our estimate for {part}.", width)
+def _factor(part: str, width: float, *, on_gpus: float = 1.0, gpu_width: float = 0) -> Any:
+    centre = by_platform(tpu=1.0, gpu=on_gpus, cpu=1.0)
+    meaning = f"An engine takes this times our estimate for {part}."
+    return _fitted(centre, "ratio", meaning, width, gpu_width)
 
 
 @dataclass(frozen=True)
 class EngineAssumptions:
     """What an estimate of serving takes for granted."""
 
-    # The kernels.
-    streaming_factor: float = _factor("the matmuls that wait for their weights", 0.1)
+    # The kernels. On GPUs, the time model has learned its matmuls, its attention and its large
+    # collectives from the kernels that vLLM itself calls, so their priors are narrow. But engines
+    # there fuse the small kernels by hand, and have all-reduces of their own for small messages.
+    streaming_factor: float = _factor("the matmuls that wait for their weights", 0.1, gpu_width=0.05)
     multiplying_factor: float = _factor("the matmuls that the matrix unit limits", 0.1)
-    experts_factor: float = _factor("the experts' matmuls", 0.3)
-    routing_factor: float = _factor("sending tokens to their experts and back", 0.5)
-    decoding_attention_factor: float = _factor("attention to the cache", 0.5)
-    prompt_attention_factor: float = _factor("attention within prompts", 0.5)
-    small_kernels_factor: float = _factor("norms and other small kernels, which it fuses", 0.5)
-    latency_factor: float = _factor("the latency of collectives", 0.5)
-    transfer_factor: float = _factor("the bytes of collectives", 0.3)
+    narrow_multiplying_factor: float = _factor("those in 8 bits, on top of that", 0.15, on_gpus=1.1)
+    experts_factor: float = _factor("reading the experts' weights", 0.2)
+    routing_factor: float = _factor("sending tokens to their experts and back", 0.5, on_gpus=0.5)
+    decoding_attention_factor: float = _factor("attention to the cache", 0.5, gpu_width=0.15)
+    prompt_attention_factor: float = _factor("attention within prompts", 0.5, gpu_width=0.15)
+    small_kernels_factor: float = _factor("norms and such", 0.5, on_gpus=0.5, gpu_width=0.2)
+    latency_factor: float = _factor("the latency of collectives", 0.5, on_gpus=0.5, gpu_width=0.2)
+    transfer_factor: float = _factor("the bytes of collectives", 0.3, gpu_width=0.05)
+    independent_tokens_power: float = _fitted(
+        0.6,
+        "exponent",
+        "The tokens of a decoding step reach as many experts as this power of their number would, "
+        "if each picked its experts at random.",
+        0.2,
+    )
     narrow_cache_power: float = _fitted(
         0.7,
         "exponent",
@@ -45,13 +57,13 @@ class EngineAssumptions:
 
     # The host.
     step_seconds: float = _fitted(
-        5e-4, "s", "The host holds each step up for this long, to schedule it and to sample.", 0.7
+        by_platform(tpu=5e-4, gpu=3e-4, cpu=5e-4), "s", "The host holds each step up for this long, to schedule it and to sample.", 0.7, gpu_width=0.4
     )
     sequence_seconds: float = _fitted(
         1e-5, "s", "The host holds a step up for this long for each sequence that decodes.", 1.0
     )
     request_seconds: float = _fitted(
-        0.01,
+        by_platform(tpu=0.015, gpu=0.03, cpu=0.03),
         "s",
         "A request takes this long to reach the engine, and its first token to return.",
         1.0,
@@ -59,9 +71,10 @@ class EngineAssumptions:
 
     # The queue.
     waited_steps: float = _fitted(
-        1.0,
+        1.5,
         "steps",
-        "A new request waits for this many steps that were scheduled before it came.",
+        "A new request waits for this many steps: half of the one that is running, and the next, "
+        "which the host has scheduled already.",
         0.5,
     )
     prompts_ahead: float = _fitted(
@@ -69,6 +82,13 @@ class EngineAssumptions:
         "prompts",
         "When many clients each send a request as soon as their last is answered, their requests "
         "bunch, and each waits for this many other prompts.",
+        0.7,
+    )
+    lockstep_share: float = _fitted(
+        by_platform(tpu=0.15, gpu=0.03, cpu=0.03),
+        "share",
+        "Requests that start together tend to end together. So this share of a client's later "
+        "requests meets the same crowd as its first.",
         0.7,
     )
     benchmark_rounds: int = guess(

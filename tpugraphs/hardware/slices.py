@@ -151,6 +151,29 @@ def slice_named(text: str) -> Slice:
     return _slice_of_size(device, size, device.devices_per_chip, text)
 
 
+def without_any(name: str) -> str | None:
+    """Returns the device of a name that leaves its size open, or None for any other name.
+
+    >>> without_any("tpu-v6e:any"), without_any("tpu-v6e:4")
+    ('tpu-v6e', None)
+    """
+    device, _, size = name.rpartition(":")
+    return device if device and size.strip().lower() == "any" else None
+
+
+def sizes_sold(device: Device) -> list[Slice]:
+    """Returns the clusters of a device that are sold, smallest first.
+
+    For TPUs those are the default topologies of a power of two of chips. GPUs come as a power of
+    two of cards.
+    """
+    if device.platform != "tpu":
+        counts = [2**power for power in range(MOST_DEVICES.bit_length())]
+        return [Slice(device, (count,)) for count in counts]
+    topologies = sorted(_default_topologies(device).items())
+    return [Slice(device, topology) for chips, topology in topologies if chips.bit_count() == 1]
+
+
 def _device_named(name: str, text: str) -> Device:
     """Returns the device, but refuses a name that seems to hold a count, which would be lost."""
     device = listed_device(name)
@@ -187,6 +210,8 @@ def _slice_of_size(device: Device, size: str, counted_per_chip: int, text: str) 
 
 def _parsed_lengths(device: Device, size: str, text: str) -> tuple[int, ...]:
     """Returns the numbers in a size such as "8" or "2x4": one count, or one for each axis."""
+    if without_any(text):
+        raise InputError(f"{text[:80]}: only compare and serving search the sizes. Name one.")
     words = [word.strip() for word in size.lower().split("x")]
     are_numbers = all(re.fullmatch(r"[1-9]\d{0,8}", word) for word in words)
     if not are_numbers or len(words) not in (1, device.axes):

@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 
 from tpugraphs.base.errors import InputError, cause_of, concerning
+from tpugraphs.base.files import StrPath
 from tpugraphs.base.parts import import_file, member_of
 from tpugraphs.data.profile_forms import form_of
 from tpugraphs.programs.entry_points import refuse_entry_point
@@ -161,10 +162,15 @@ def target_name(target: str) -> str:
     if is_built_in(target):
         return target
     if is_transformer(target):
-        path = Path(target).expanduser().resolve()
-        return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+        return config_name(target)
     file, _, _ = target.rpartition(":")
     return f"{Path(file).stem}.{file_function(target).name}"
+
+
+def config_name(config: StrPath) -> str:
+    """Returns the name of the model that a `config.json`, or the folder of one, describes."""
+    path = Path(config).expanduser().resolve()
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
 
 
 def target_names(targets: Iterable[str]) -> dict[str, str]:

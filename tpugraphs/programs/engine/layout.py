@@ -1,6 +1,7 @@
 """Divides a language model among the devices of one replica, as a serving engine does."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, gcd, prod
 from typing import Any
 
@@ -94,22 +95,21 @@ class Layout:
 
     def cached_tokens(self, length: float) -> float:
         """Returns how many entries a sequence of this length has in all layers' caches."""
-        kinds = layer_kinds(self.model).items()
-        return sum(layers * min(kind.window or length, length) for kind, layers in kinds)
+        return sum(layers * min(kind.window or length, length) for kind, layers in self._kinds)
 
     def scores(self, length: float) -> float:
         """Returns how many pairs of a prompt's tokens attention compares, in all layers."""
         total = 0.0
-        for kind, layers in layer_kinds(self.model).items():
+        for kind, layers in self._kinds:
             reach = min(kind.window or length, length)
             total += layers * reach * (length - reach / 2)
         return total
 
-    @property
+    @cached_property
     def weight_bytes(self) -> float:
         """The bytes of one device's weights."""
         stacks = [(1, self.outer_weights())]
-        stacks += [(n, self.layer_weights(kind)) for kind, n in layer_kinds(self.model).items()]
+        stacks += [(n, self.layer_weights(kind)) for kind, n in self._kinds]
         return sum(
             count * prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) / 8
             for count, weights in stacks
@@ -137,6 +137,10 @@ class Layout:
             weights["expert_up"], weights["expert_down"] = self._mlp(experts, width)
             weights["router"] = ShapeDtypeStruct((model.d_model, model.experts), jnp.bfloat16)
         return weights
+
+    @cached_property
+    def _kinds(self) -> list[tuple[LayerKind, int]]:
+        return list(layer_kinds(self.model).items())
 
     def _attention_weights(self) -> Shapes:
         model = self.model

@@ -109,7 +109,9 @@ class ServerFit:
 def half_widths(errors: np.ndarray, names: Sequence[str]) -> dict[str, float]:
     """Returns the intervals' half-widths that hold four in five of these log errors."""
     is_first_token = np.array(names) == FIRST_TOKEN
-    widths = [np.quantile(np.abs(errors[part]), _COVERAGE) for part in (~is_first_token, is_first_token)]
+    widths = [
+        np.quantile(np.abs(errors[part]), _COVERAGE) for part in (~is_first_token, is_first_token)
+    ]
     return dict(zip(_HALF_WIDTHS, map(float, widths), strict=True))
 
 
@@ -119,7 +121,11 @@ def with_engine(model: DeviceModel, values: dict[str, float]) -> DeviceModel:
 
 
 def _robust_solution(
-    jacobian: np.ndarray, errors: np.ndarray, weights: np.ndarray, is_first_token: np.ndarray, shared: int
+    jacobian: np.ndarray,
+    errors: np.ndarray,
+    weights: np.ndarray,
+    is_first_token: np.ndarray,
+    shared: int,
 ) -> np.ndarray:
     """Minimises the loss of `errors + jacobian @ x`, and the priors of `x`.
 

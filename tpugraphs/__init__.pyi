@@ -1,6 +1,7 @@
 # The public names, which `__init__.py` loads from here on first use.
 from . import layers as layers, losses as losses, metrics as metrics
 from .base.errors import DivergenceError as DivergenceError, InputError as InputError
+from .base.report import Report as Report
 from .comparing.compare import compare as compare
 from .comparing.comparison import Comparison as Comparison
 from .comparing.standing import Candidate as Candidate
@@ -42,6 +43,10 @@ from .ranking.models.predictor import Ensemble as Ensemble, Predictor as Predict
 from .ranking.sharing.batch import Batch as Batch
 from .ranking.training.run import train as train
 from .scripts.script import Script as Script
+from .serving.answer import ServingEstimate as ServingEstimate
+from .serving.estimate import estimate_serving as estimate_serving
+from .serving.plan import ServingPlan as ServingPlan
+from .serving.planning import plan_serving as plan_serving
 from .timing.estimate import estimate as estimate
 from .timing.reports.answer import Estimate as Estimate
 from .timing.reports.diagnosis.buffers import BufferEstimate as BufferEstimate

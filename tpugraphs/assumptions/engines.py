@@ -30,7 +30,9 @@ class EngineAssumptions:
     # The kernels. On GPUs, the time model has learned its matmuls, its attention and its large
     # collectives from the kernels that vLLM itself calls, so their priors are narrow. But engines
     # there fuse the small kernels by hand, and have all-reduces of their own for small messages.
-    streaming_factor: float = _factor("the matmuls that wait for their weights", 0.1, gpu_width=0.05)
+    streaming_factor: float = _factor(
+        "the matmuls that wait for their weights", 0.1, gpu_width=0.05
+    )
     multiplying_factor: float = _factor("the matmuls that the matrix unit limits", 0.1)
     narrow_multiplying_factor: float = _factor("those in 8 bits, on top of that", 0.15, on_gpus=1.1)
     experts_factor: float = _factor("reading the experts' weights", 0.2)
@@ -57,7 +59,11 @@ class EngineAssumptions:
 
     # The host.
     step_seconds: float = _fitted(
-        by_platform(tpu=5e-4, gpu=3e-4, cpu=5e-4), "s", "The host holds each step up for this long, to schedule it and to sample.", 0.7, gpu_width=0.4
+        by_platform(tpu=5e-4, gpu=3e-4, cpu=5e-4),
+        "s",
+        "The host holds each step up for this long, to schedule it and to sample.",
+        0.7,
+        gpu_width=0.4,
     )
     sequence_seconds: float = _fitted(
         1e-5, "s", "The host holds a step up for this long for each sequence that decodes.", 1.0

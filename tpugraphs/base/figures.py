@@ -1,16 +1,21 @@
 """Makes Matplotlib figures that need no screen, and draws users' names on them as plain text."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.artist import Artist
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tpugraphs.base.files import SIGNATURE, require_replaceable, write_atomically
 from tpugraphs.base.text import printable, shortened
 
+PANEL_INCHES = (5.4, 3.9)  # A report's plots have this size, at which a phone can still show them.
+# These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LONGEST_LABEL_CHARACTERS = 44  # A longer name would crowd out the plot.
 
 
@@ -18,7 +23,7 @@ class _NotebookFigure(Figure):
     """A figure that a notebook displays even if `pyplot` was never imported."""
 
     def _repr_png_(self) -> bytes:
-        return _rendered(self, "png")
+        return rendered(self, "png")
 
 
 def new_figure(width: float = 7, height: float = 4.4) -> Figure:
@@ -44,16 +49,29 @@ def add_legend(figure: Figure, handles: Sequence[Artist], columns: int = 3, **st
         text.set(text=name, parse_math=False)
 
 
+def set_ticks(
+    axis: Axis, set_scale: Callable[[str], None], written: Callable[[float], str]
+) -> None:
+    """Labels an axis's ticks, and makes it logarithmic if its values span a wide range."""
+    low, high = axis.get_data_interval()
+    if high > 8 * low:
+        set_scale("log")
+        axis.set_major_locator(LogLocator(subs=[1] if high > 300 * low else [1, 2, 5]))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
+    axis.set_minor_formatter(NullFormatter())
+
+
 def save_figure(figure: Figure, path: Path, *, overwrite: bool = False) -> None:
     """Writes the figure in the format that the path's suffix names.
 
     An earlier plot of ours is replaced. Any other file is replaced only with `overwrite`.
     """
     require_replaceable(path, overwrite=overwrite)
-    write_atomically(path, _rendered(figure, path.suffix.removeprefix(".")))
+    write_atomically(path, rendered(figure, path.suffix.removeprefix(".")))
 
 
-def _rendered(figure: Figure, file_format: str) -> bytes:
+def rendered(figure: Figure, file_format: str) -> bytes:
+    """Returns the content of a file of this format, such as "png", that shows the figure."""
     stream = io.BytesIO()
     figure.savefig(stream, format=file_format, metadata={"Creator": SIGNATURE})
     return stream.getvalue()

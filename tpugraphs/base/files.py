@@ -22,7 +22,7 @@ from tpugraphs.base.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-# Each plot and trace has this in its metadata, which is how we know a file of our own.
+# Each plot, trace and report has this in its metadata, which is how we know a file of our own.
 SIGNATURE = "Drawn by tpugraphs, which may replace it"
 _LARGEST_SIGNED_BYTES = 256 << 20  # A larger file is not read in search of the signature.
 
@@ -80,7 +80,7 @@ def require_free(path: Path, *, overwrite: bool) -> None:
 
 
 def require_replaceable(path: Path, *, overwrite: bool) -> None:
-    """Checks as `require_free` does, but lets a plot or trace of ours go: it is soon made again."""
+    """Checks as `require_free` does, but lets a file with our signature go: it is soon made again."""
     is_small = path.is_file() and path.stat().st_size < _LARGEST_SIGNED_BYTES
     is_ours = is_small and SIGNATURE.encode() in path.read_bytes()
     require_free(path, overwrite=overwrite or is_ours)

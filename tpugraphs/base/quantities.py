@@ -41,6 +41,16 @@ def count(flag: str, text: str) -> float:
     return _quantity(flag, text, text.lower(), _COUNT_UNITS, "15e12, 15T or 1,000,000")
 
 
+def rate(flag: str, text: str) -> float:
+    """Reads how many of something there are in a second.
+
+    >>> rate("--rate", "2.5"), rate("--rate", "1k/s")
+    (2.5, 1000.0)
+    """
+    normalised = text.strip().lower().removesuffix("/s")
+    return _quantity(flag, text, normalised, _COUNT_UNITS, "20 or 1.5k")
+
+
 def dollars(flag: str, text: str) -> float:
     """Reads a price.
 

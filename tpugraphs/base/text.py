@@ -1,6 +1,6 @@
 """Formats times, sizes and users' names for people to read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 _SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _SMALLEST_SHOWN_SHARE = 0.005  # Anything less would be shown as 0%.
@@ -53,6 +53,16 @@ def dollars(number: float) -> str:
     ('$123,000', '$2.50', '$0.0123')
     """
     return f"${number:.2f}" if 1 <= number < 100 else f"${amount(number)}"
+
+
+def interval_note(interval: tuple[float, float], written: Callable[[float], str]) -> str:
+    """Formats an 80% interval, each of whose ends the function `written` formats.
+
+    >>> interval_note((0.002, 0.003), duration)
+    '80%: 2.00 ms to 3.00 ms'
+    """
+    low, high = interval
+    return f"80%: {written(low)} to {written(high)}"
 
 
 def counted(count: int, noun: str) -> str:

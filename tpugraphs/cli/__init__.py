@@ -1,6 +1,7 @@
 """The `tpugraphs` command. Each subcommand imports the library as it runs, so help is quick."""
 
 import logging
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from tpugraphs.cli import (
     explanation,
     kaggle,
     ranking,
+    serving,
     timing,
     training,
     tuning,
@@ -31,7 +33,12 @@ from tpugraphs.cli.output import NoticeHandler, report_failure, show_warning
 
 # `tpugraphs --help` lists the commands under these headings. A command's docstring is its help.
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Time and memory of a JAX program": [timing.estimate, comparing.compare, timing.calibrate],
+    "Time and memory of a JAX program": [
+        timing.estimate,
+        comparing.compare,
+        serving.serving,
+        timing.calibrate,
+    ],
     "Faster forms of a JAX function": [tuning.tune, tuning.collect, tuning.demo],
     "Records and profiles": [data.download, data.inspect, data.convert],
     "Training and ranking": [
@@ -70,9 +77,9 @@ class _Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, arguments = super().resolve_command(ctx, args)
         if command:
-            ours = takewhile(
-                lambda argument: argument != "--", arguments
-            )  # The rest is a script's.
+            ctx.obj = shlex.join(["tpugraphs", *args])  # A report shows the command that made it.
+            # What follows two hyphens is for a script.
+            ours = takewhile(lambda argument: argument != "--", arguments)
             typed_flags = [argument.partition("=")[0] for argument in ours]
             for parameter in command.params:
                 flag = parameter.opts[0]

@@ -11,7 +11,7 @@ from tpugraphs.cli import options, output
 from tpugraphs.cli.compilation import use_compilation_cache
 from tpugraphs.cli.options import argument, flag, option
 from tpugraphs.cli.output import print_json
-from tpugraphs.cli.timing_flags import Costs, Hosts, Scripting
+from tpugraphs.cli.timing_flags import Costs, Hosts, Reporting, Scripting
 
 
 def compare(
@@ -57,12 +57,13 @@ def compare(
     save_model: Path | None = option(
         "DIR", "Write the time model to this folder, once it has learned from --measure."
     ),
-    overwrite: bool = flag("Replace what is already at --save-model or --plot."),
+    overwrite: bool = flag("Replace what is already at --save-model, --plot or --report."),
     plot: Path | None = option(
         "FILE",
         "Draw each variant's time against its memory, or its throughput against its latency when "
         "decoding, in a .png, .svg or .pdf file.",
     ),
+    reporting: Reporting,
     top: int | None = option("N", "List only the best N variants for each device.", min=1),
     timeout: float | None = option(
         "SECONDS",
@@ -78,13 +79,13 @@ def compare(
     estimate. Nothing is run unless you add --measure. If it is interrupted, the same command
     resumes.
     """
-    from tpugraphs.cli.comparisons import print_comparison
     from tpugraphs.gnn.storage import require_unclaimed
-    from tpugraphs.programs.targets import build_of, is_transformer
+    from tpugraphs.programs.targets import build_of
 
     values_by_option = options.named_values("--option", option)
     axes = None if mesh is None else options.mesh_axes(mesh, sized=False)
     output.prepare_picture(plot, overwrite)
+    reporting.prepare(overwrite)
     if save_model:
         if not measure:
             raise InputError("--save-model writes what was measured. Add --measure K.")
@@ -112,15 +113,15 @@ def compare(
         **hosts.keywords(),
     )
 
+    report = comparison.report(top=top)
     if as_json:
         print_json(comparison.as_json())
     else:
-        is_language_model = not script and is_transformer(str(target))
-        is_search = is_language_model and axes is None and not propose
-        print_comparison(comparison, top, is_language_model=is_language_model, is_search=is_search)
+        output.print_sections([*report.details, report.answer, *report.instructions])
     sys.stdout.flush()
     if plot:
         output.save_picture(comparison.plot(), plot, overwrite)
+    reporting.save(report, overwrite)
     if save_model:
         comparison.model.save(save_model, overwrite=overwrite)
         output.notice(f"Saved {save_model}.")

@@ -59,7 +59,8 @@ _SLICE_HELP = (
 SLICE = option("NAME[:TOPOLOGY]", f"Predict for these devices. {_SLICE_HELP}")
 SLICES_TO_COMPARE = option(
     "NAME[:TOPOLOGY]",
-    f"Compare on these devices. {_SLICE_HELP} Repeat the flag to rank across several.",
+    f"Compare on these devices. {_SLICE_HELP} Write tpu-v6e:any to search the sizes that "
+    "are sold, and repeat the flag to rank across several.",
 )
 SLICES = option(
     "N", "Use this many copies of the --device slice. The mesh's first axis spans them.", 1, min=1
@@ -68,6 +69,14 @@ TIME_MODEL = option(
     "DIR",
     "Predict with the time model in this folder, such as one that calibrate wrote. The default is "
     "the pretrained model.",
+)
+SAVE_CORRECTED_MODEL = option(
+    "DIR", "Write the time model that --measured has corrected to this folder."
+)
+PRICE = option(
+    "DEVICE=DOLLARS",
+    "Give the price of an hour of one chip, as in h100=3, or of several, as in h100:8=24, to see "
+    "the cost. Repeat the flag for each device.",
 )
 TARGET_HELP = (
     "Write file.py:name, where name() returns (function, args). Or name a built-in program: mlp, "

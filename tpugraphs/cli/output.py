@@ -18,6 +18,7 @@ from rich.table import Table
 from tpugraphs.base.errors import DivergenceError, InputError, first_line, is_out_of_memory
 from tpugraphs.base.files import require_replaceable
 from tpugraphs.base.progress import console
+from tpugraphs.base.sections import Block, Code, Section
 from tpugraphs.base.text import printable, shortened
 
 if TYPE_CHECKING:
@@ -97,6 +98,27 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], last_apart
         # Rich would cut off what still does not fit. A terminal only wraps it.
         output.width = _UNLIMITED_WIDTH
     output.print(table)
+
+
+def print_sections(sections: Iterable[Section]) -> None:
+    """Prints the sections that are not empty, with a blank line between any two."""
+    for index, section in enumerate(section for section in sections if section.blocks):
+        if index:
+            print()
+        for block in section.blocks:
+            _print_block(block)
+
+
+def _print_block(block: Block) -> None:
+    if isinstance(block, str):
+        print_text(block)
+    elif isinstance(block, Code):
+        for line in block.text.split("\n"):
+            print(printable(line))
+    else:
+        widths = [block.widths.get(title, _UNLIMITED_WIDTH) for title in block.titles]
+        rows = [list(map(shortened, row, widths)) for row in block.rows]
+        print_table([printable(title) for title in block.titles], rows, block.sums)
 
 
 def _full_width(table: Table, output: Console) -> int:

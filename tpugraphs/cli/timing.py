@@ -12,12 +12,11 @@ from tpugraphs.base.errors import InputError
 from tpugraphs.base.files import require_replaceable
 from tpugraphs.base.text import printable
 from tpugraphs.cli import options, output
-from tpugraphs.cli.estimates import print_estimate
 from tpugraphs.cli.options import argument, flag, option
 from tpugraphs.cli.output import print_json, print_text
 from tpugraphs.cli.profiles import print_errors, print_programs
 from tpugraphs.cli.targets import Conditions, Target, estimate_target
-from tpugraphs.cli.timing_flags import Costs, Gate, Hosts, Scripting
+from tpugraphs.cli.timing_flags import Costs, Gate, Hosts, Reporting, Scripting
 
 _MOST_CALIBRATION_MINUTES = 24 * 60
 
@@ -61,9 +60,7 @@ def estimate(
     measured: str | None = option(
         "SECONDS", "State how long a call really took, to correct the model. It needs --save-model."
     ),
-    save_model: Path | None = option(
-        "DIR", "Write the time model that --measured has corrected to this folder."
-    ),
+    save_model: Path | None = options.SAVE_CORRECTED_MODEL,
     args: str | None = options.ARGS,
     costs: Costs,
     hosts: Hosts,
@@ -78,7 +75,8 @@ def estimate(
     trace: Path | None = option(
         "FILE", "Write the predicted timeline to a .json or .json.gz file, which Perfetto opens."
     ),
-    overwrite: bool = flag("Replace what is already at --save-model, --plot or --trace."),
+    reporting: Reporting,
+    overwrite: bool = flag("Replace what is already at --save-model, --plot, --trace or --report."),
     as_json: bool = options.JSON,
 ) -> None:
     """Predict a program's time and memory, without running it.
@@ -102,6 +100,7 @@ def estimate(
     script = scripting.script(target, timeout)
     target = str(script.path if script else target)
     _check_output_files(target, plot, trace, overwrite)
+    reporting.prepare(overwrite)
     program = Target(
         text=target,
         script=script,
@@ -130,11 +129,13 @@ def estimate(
     if trace:
         prediction.save_trace(trace, overwrite=overwrite)
         output.notice(f"Saved {trace}, which https://ui.perfetto.dev opens.")
+    report = prediction.report(by=breakdown_keys, top=top)
+    reporting.save(report, overwrite)
     faults = gate.faults(prediction)
     if as_json:
         print_json(prediction.as_json())
     else:
-        print_estimate(prediction, breakdown_keys, top)
+        output.print_sections([report.answer, *report.details])
     _exit_on(faults)
 
 

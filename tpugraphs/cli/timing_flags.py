@@ -1,14 +1,18 @@
-"""The groups of flags that only `estimate` and `compare` take."""
+"""The groups of flags that only `estimate`, `compare` and `serving` take."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from typer import Context
+
 import tpugraphs as tg
 from tpugraphs.base import quantities
 from tpugraphs.base.errors import InputError, concerning
+from tpugraphs.base.files import require_replaceable
 from tpugraphs.base.text import size
-from tpugraphs.cli.options import argument, flag, named_quantities, option
+from tpugraphs.cli.options import PRICE, argument, flag, named_quantities, option
+from tpugraphs.cli.output import notice
 
 _DEFAULT_SLOWDOWN_PERCENT = 5
 
@@ -21,11 +25,7 @@ class Costs:
         "N",
         "Give the tokens or other work of the whole job, as in 15T, to see how many days it takes.",
     )
-    price: list[str] | None = option(
-        "DEVICE=DOLLARS",
-        "Give the price of an hour of one chip, as in h100=3, or of several, as in h100:8=24, to "
-        "see the cost. Repeat the flag for each device.",
-    )
+    price: list[str] | None = PRICE
 
     def keywords(self) -> dict[str, Any]:
         """Returns the arguments for `estimate` and `compare`."""
@@ -113,6 +113,31 @@ class Scripting:
             timeout=DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout,
             unguarded=self.unguarded,
         )
+
+
+@dataclass
+class Reporting:
+    """The flag that writes the answer as a web page."""
+
+    context: Context
+    report: Path | None = option(
+        "FILE",
+        "Write the answer, its plots and its assumptions to an .html file that stands alone.",
+    )
+
+    def prepare(self, overwrite: bool) -> None:
+        """Raises if the page could not be written, so that this is known before the work is done."""
+        if not self.report:
+            return
+        if self.report.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--report {self.report}: name a file that ends in .html.")
+        require_replaceable(self.report, overwrite=overwrite)
+
+    def save(self, report: "tg.Report", overwrite: bool) -> None:
+        """Writes the page if one was asked for, with the command line that is running."""
+        if self.report:
+            report.save(self.report, command=self.context.obj, overwrite=overwrite)
+            notice(f"Saved {self.report}.")
 
 
 @dataclass

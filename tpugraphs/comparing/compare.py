@@ -1,35 +1,25 @@
-"""The entry to a comparison, which checks what was asked and runs the tiers."""
+"""The entry to a comparison, which checks what was asked."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
-from itertools import chain
 from typing import Any
-
-import jax
 
 from tpugraphs.base.errors import InputError
 from tpugraphs.base.files import StrPath
-from tpugraphs.comparing import proposals
-from tpugraphs.comparing.choices import DEVICE, MESH, Choice, MeshAxes, choices_of, meshes_of
+from tpugraphs.comparing.choices import MeshAxes
 from tpugraphs.comparing.comparison import Comparison
-from tpugraphs.comparing.dispatch import Policy, dispatching
-from tpugraphs.comparing.jobs import Study
-from tpugraphs.comparing.plans.search import search
-from tpugraphs.comparing.plans.space import plans_for
-from tpugraphs.comparing.scripts import script_candidates
-from tpugraphs.comparing.standing import Candidate, ranked
-from tpugraphs.comparing.tiers import Tiers
+from tpugraphs.comparing.dispatch import Policy
+from tpugraphs.comparing.sizes import search_sizes
+from tpugraphs.comparing.standing import ranked
+from tpugraphs.comparing.task import Task
 from tpugraphs.hardware.hosts import Network, host_settings
 from tpugraphs.hardware.machine import (
     DeviceLike,
     device_name,
-    is_present,
     named_or_local,
     require_present,
 )
-from tpugraphs.hardware.slices import Slice
+from tpugraphs.hardware.slices import Slice, without_any
 from tpugraphs.programs.transformer.builder import LanguageModel
 from tpugraphs.scripts.script import Script
 from tpugraphs.timing.reports.budget import budget_of
@@ -79,6 +69,8 @@ def compare(
         options: the values to try, by the option's name. Every combination is a candidate.
         device: a device or a slice, such as "tpu-v5e:4x4", in any form that `estimate` takes. With
             a list of several, candidates are ranked across them. By default, this machine's.
+            A name such as "tpu-v6e:any" searches the sizes that are sold, from the smallest that
+            fits to the cheapest.
         slices: how many copies of that slice work together. The mesh's first axis spans them.
         mesh: the names of the mesh's axes. Every way to divide the devices among these axes is
             tried. To fix the size of some axes, give a dict from each name to its size, or to None
@@ -119,84 +111,63 @@ def compare(
         {'dtype': 'int8'}
     """
     clusters_by_name = _named_clusters(device, slices)
-    hosts = host_settings(memory_fraction, network, list(clusters_by_name.values()))
-    clusters_by_name = {
-        name: hosts.applied_to(cluster) for name, cluster in clusters_by_name.items()
-    }
     clusters = list(clusters_by_name.values())
-    budget = budget_of(tokens, prices, clusters)
-    _check_effort(measure, timeout, clusters, bounds_only=bounds_only)
+    has_open_size = any(name and without_any(name) for name in clusters_by_name)
+    _check_effort(measure, timeout, len(clusters) > 1 or has_open_size, bounds_only=bounds_only)
     if measure and not executor:
         require_present(clusters[0])
 
-    time_model = as_time_model(model)
-    if isinstance(build, Script):
-        if mesh is not None or measure or propose or bounds_only or executor:
-            raise InputError(
-                "a script makes its own mesh, and is only estimated, on this machine. Vary its "
-                "arguments with options."
-            )
-        script = replace(build, timeout=timeout or build.timeout)
-        candidates = script_candidates(
-            script, options or {}, clusters_by_name, time_model, budget, hosts, progress=progress
-        )
-        return _comparison_of(candidates, time_model, clusters, None)
-
-    language_model = LanguageModel.of(build)
+    language_model = None if isinstance(build, Script) else LanguageModel.of(build)
     may_search = mesh is None and not (measure or bounds_only or propose)
-    searched_model = language_model if may_search else None
-    if not (options or mesh is not None or propose or searched_model or len(clusters) > 1):
-        raise InputError("there is nothing to compare. Give options, or the axes of a mesh.")
-    groups = _choice_groups(build, options or {}, mesh, clusters_by_name, searched_model, propose)
-    study = Study(
+    task = Task(
         build=build,
-        choices=list(chain.from_iterable(groups)),
-        devices=list(clusters_by_name),
-        propose=propose,
-        is_measured=measure > 0,
+        options=options or {},
         slices=slices,
-        hosts=hosts,
+        mesh=mesh,
+        searched_model=language_model if may_search else None,
+        hosts=host_settings(memory_fraction, network, clusters),
+        budget=budget_of(tokens, prices, clusters),
+        time_model=as_time_model(model),
+        propose=propose,
+        bounds_only=bounds_only,
+        measure=measure,
+        check=check,
+        policy=Policy(executor, timeout, fresh, progress),
     )
+    task.require_choices(has_several_devices=len(clusters) > 1, has_open_size=has_open_size)
 
-    with dispatching(study, Policy(executor, timeout, fresh, progress)) as dispatch:
-        tiers = Tiers(study, time_model, dispatch, budget)
-        if searched_model:
-            search(tiers, study, [len(group) for group in groups], searched_model)
-        else:
-            tiers.set_lower_bounds()
-            if measure:
-                tiers.measure(measure, check=check)
-            elif not bounds_only:
-                tiers.estimate(places=1)
-    return _comparison_of(tiers.tried, time_model, clusters, language_model)
-
-
-def _comparison_of(
-    candidates: list[Candidate],
-    time_model: TimeModel,
-    clusters: list[Slice],
-    language_model: LanguageModel | None,
-) -> Comparison:
+    if has_open_size:
+        candidates, clusters = search_sizes(
+            clusters_by_name, slices, task.candidates_on, task.could_fit
+        )
+    else:
+        candidates = task.candidates_on(clusters_by_name)
     for cluster in clusters:
-        warn_if_uncalibrated(time_model, cluster.device)
-    by_full_name = {str(cluster): cluster for cluster in clusters}
-    return Comparison(ranked(candidates), time_model, by_full_name, language_model)
+        warn_if_uncalibrated(task.time_model, cluster.device)
+    by_full_name = {str(cluster): task.hosts.applied_to(cluster) for cluster in clusters}
+    is_search = task.searched_model is not None
+    return Comparison(
+        ranked(candidates), task.time_model, by_full_name, language_model, is_search, task.budget
+    )
 
 
 def _named_clusters(
     device: DeviceLike | list[DeviceLike] | None, slices: int
 ) -> dict[str | None, Slice]:
-    """Returns each cluster by the name that the user has for it. None names this machine."""
+    """Returns each cluster by the name that the user has for it. None names this machine.
+
+    A cluster whose size is left open has no topology.
+    """
     devices: Iterable[DeviceLike | None] = device if isinstance(device, list | tuple) else [device]
     names = [device_name(entry) for entry in devices] or [None]
-    clusters = {name: named_or_local(name, slices) for name in names}
+    clusters = {name: named_or_local(without_any(name or "") or name, slices) for name in names}
     if len({str(cluster) for cluster in clusters.values()}) < len(names):
         raise InputError("two of the devices are the same. Name each once.")
     return clusters
 
 
 def _check_effort(
-    measure: int, timeout: float | None, clusters: list[Slice], *, bounds_only: bool
+    measure: int, timeout: float | None, has_several_devices: bool, *, bounds_only: bool
 ) -> None:
     """Checks the arguments that say how far the comparison goes."""
     if isinstance(measure, bool) or not isinstance(measure, int) or measure < 0:
@@ -205,85 +176,5 @@ def _check_effort(
         raise InputError(f"timeout is {timeout}. Give seconds above 0, up to a million.")
     if measure and bounds_only:
         raise InputError("measuring needs estimates, so it does not go with bounds only.")
-    if measure and len(clusters) > 1:
+    if measure and has_several_devices:
         raise InputError("measuring is on one device. Name only that.")
-
-
-def _choice_groups(
-    build: Callable[..., Any],
-    options: Mapping[str, Iterable[Any]],
-    axes: MeshAxes | None,
-    clusters_by_name: Mapping[str | None, Slice],
-    searched_model: LanguageModel | None,
-    propose: bool,
-) -> list[list[Choice]]:
-    """Returns a group of choices for each device and each combination of what the user gave.
-
-    In a search, a group has all the plans that complete its combination. Otherwise it has just the
-    combination itself.
-    """
-    clusters = list(clusters_by_name.values())
-    groups = []
-    for name, cluster in clusters_by_name.items():
-        if propose:
-            choices = _proposed_choices(options, axes, cluster)
-            keywords = set(choices[0]) - {MESH, proposals.OPTION}
-        else:
-            meshes = [] if axes is None else _meshes(axes, cluster)
-            choices = choices_of(options, meshes)
-            keywords = set(choices[0])
-        _require_takes(build, keywords)
-
-        if len(clusters) > 1:
-            if DEVICE in choices[0]:
-                raise InputError("with several devices, an option cannot be called 'device'.")
-            choices = [{DEVICE: name} | choice for choice in choices]
-        for choice in choices:
-            if searched_model:
-                groups.append(plans_for(searched_model, choice, cluster, clusters))
-            else:
-                groups.append([choice])
-    return groups
-
-
-def _proposed_choices(
-    options: Mapping[str, Iterable[Any]], axes: MeshAxes | None, cluster: Slice
-) -> list[Choice]:
-    """Combines the user's options with each sharding strategy, on the meshes that suit it."""
-    meshes = _meshes(proposals.AXES if axes is None else axes, cluster)
-    if set(meshes[0]) != set(proposals.AXES):
-        raise InputError("proposed shardings are over the axes data and model. Name no others.")
-    strategies = list(proposals.STRATEGIES)
-    choices = choices_of({proposals.OPTION: strategies, **options}, meshes)
-    if any(choice[proposals.OPTION] not in strategies for choice in choices):
-        raise InputError(f"a proposed sharding is one of: {', '.join(strategies)}.")
-    suited = [
-        choice for choice in choices if proposals.suits(choice[proposals.OPTION], choice[MESH])
-    ]
-    if not suited:
-        raise InputError("none of these shardings makes use of such a mesh.")
-    return suited
-
-
-def _meshes(axes: MeshAxes, cluster: Slice) -> list[dict[str, int]]:
-    """Returns the meshes of a cluster whose first axis spans its slices."""
-    if not cluster.topology and not is_present(cluster):
-        raise InputError(f"a mesh divides a slice. Give {cluster} a topology, as in tpu-v5e:4x4.")
-    devices = cluster.size if cluster.topology else jax.device_count()
-    spanning = []
-    for mesh in meshes_of(axes, devices):
-        first_size = next(iter(mesh.values()))
-        if first_size % cluster.slices == 0:
-            spanning.append(mesh)
-    if not spanning:
-        raise InputError(f"the mesh's first axis must span the {cluster.slices:,} slices.")
-    return spanning
-
-
-def _require_takes(build: Callable[..., Any], keywords: set[str]) -> None:
-    """Raises unless `build` can be called with exactly these keywords."""
-    try:
-        inspect.signature(build).bind(**dict.fromkeys(keywords))
-    except TypeError as error:
-        names = ", ".join(sorted(keywords)) or "nothing"
-        raise InputError(f"build is called with {names}, but cannot be: {error}.") from error

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tpugraphs.base.text import duration
-from tpugraphs.comparing import choices, reasons
+from tpugraphs.base.report import Report
+from tpugraphs.base.sections import Section
+from tpugraphs.base.text import amount, duration
+from tpugraphs.comparing import choices, reasons, tables
 from tpugraphs.comparing.choices import DEVICE, MESH, Choice, cells, described
 from tpugraphs.comparing.plans import settings
 from tpugraphs.comparing.plans.maxtext import maxtext_obstacle, maxtext_settings
@@ -20,6 +22,8 @@ from tpugraphs.comparing.standing import (
 from tpugraphs.hardware.slices import Slice
 from tpugraphs.programs.transformer.builder import LanguageModel
 from tpugraphs.programs.transformer.setup import Setup
+from tpugraphs.timing.reports.budget import Budget
+from tpugraphs.timing.reports.scenario import prices_as_text
 from tpugraphs.timing.time_model import TimeModel
 
 if TYPE_CHECKING:
@@ -51,6 +55,8 @@ class Comparison:
     model: TimeModel
     _clusters: dict[str, Slice]
     _language_model: LanguageModel | None
+    _is_search: bool
+    _budget: Budget
 
     @property
     def device(self) -> str:
@@ -116,11 +122,13 @@ class Comparison:
 
         A candidate's `seconds` is then the latency of a token.
         """
-        if not self._language_model:
-            return False
-        defaults = self._language_model.defaults
-        jobs = {str((defaults | candidate.choice).get("job")) for candidate in self.candidates}
-        return jobs == {"decode"}
+        return self._subject.is_decoding
+
+    @property
+    def smallest(self) -> Candidate | None:
+        """The best candidate on the fewest chips on which any fits, or None if none fits."""
+        viable = [candidate for candidate in self.candidates if is_viable(candidate)]
+        return min(viable, key=lambda it: self._clusters[it.device].chips, default=None)
 
     @property
     def reason(self) -> str:
@@ -128,8 +136,10 @@ class Comparison:
         if not is_viable(self.candidates[0]):
             return reasons.why_none_is_viable(self.candidates, self._clusters)
         if self.best is None:
-            return reasons.why_not_comparable(self.candidates)
-        return reasons.why_it_wins(self.candidates, self._clusters)
+            reason = reasons.why_not_comparable(self.candidates)
+        else:
+            reason = reasons.why_it_wins(self.candidates, self._clusters)
+        return "\n".join([reason, *reasons.smallest_sizes(self.candidates, self._clusters)])
 
     def as_json(self) -> dict[str, Any]:
         """Converts the comparison to JSON's types.
@@ -139,6 +149,7 @@ class Comparison:
             and the attributes of every candidate.
         """
         best = self.best
+        smallest = self.smallest
         return {
             "best": None if best is None else choices.as_json(best),
             "code": self.code,
@@ -147,6 +158,7 @@ class Comparison:
             "candidates": [_candidate_as_json(candidate) for candidate in self.candidates],
             "reason": self.reason,
             "device": self.device,
+            "smallest": smallest and smallest.device,
             "memory_bytes": self.memory_bytes,
         }
 
@@ -162,6 +174,34 @@ class Comparison:
 
         return plot_candidates(self.candidates, is_decoding=self.is_decoding)
 
+    def report(self, *, top: int | None = None) -> Report:
+        """Puts the comparison on a page, which is also what a notebook shows of it.
+
+        Args:
+            top: how many candidates to list for each device. By default, all are listed.
+
+        Returns:
+            A `Report`, whose `save` writes an HTML file.
+        """
+        subject = self._subject
+        details = tables.candidate_sections(self.candidates, subject, self.frontier, top)
+        key_figures = []
+        if self.best is not None:
+            details.append(tables.totals_section(self.candidates, subject))
+            key_figures = tables.key_figures(self.candidates[0], subject)
+        return Report(
+            title=f"A comparison on {', '.join(self._clusters)}",
+            key_figures=key_figures,
+            answer=Section("The answer", str(self).split("\n")),
+            details=details,
+            instructions=tables.settings_sections(self.maxtext, self.maxtext_obstacle, self.code),
+            assumed=self._assumed(),
+            draw=lambda: {"Each candidate, and the frontier of each device": self.plot()},
+        )
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
     def __repr__(self) -> str:
         if self.best is None:
             return self.reason
@@ -170,13 +210,32 @@ class Comparison:
         headline = f"{self._title()} on {self.device}: {choice}, in {self._winning_time()}."
         return f"{headline}\n{self.reason}"
 
+    @property
+    def _subject(self) -> tables.Subject:
+        jobs: frozenset[str] = frozenset()
+        if self._language_model:
+            defaults = self._language_model.defaults
+            jobs = frozenset(str((defaults | it.choice).get("job")) for it in self.candidates)
+        return tables.Subject(jobs, self._is_search)
+
+    def _assumed(self) -> dict[str, str]:
+        """Lists the values that each option took, a language model's defaults, and the budget."""
+        defaults = self._language_model.defaults if self._language_model else {}
+        rows = [cells(defaults | candidate.choice) for candidate in self.candidates]
+        assumed = {"devices": ", ".join(self._clusters)}
+        for name in dict.fromkeys(name for row in rows for name in row if name != DEVICE):
+            assumed[name] = ", ".join(dict.fromkeys(row[name] for row in rows if name in row))
+        if self._budget.tokens:
+            assumed["work of the whole job"] = amount(self._budget.tokens)
+        return assumed | prices_as_text(self._budget.prices)
+
     def _title(self) -> str:
         winner = self.candidates[0]
         if is_lower_bound(winner):
             return "Lowest bound"
         if len(self._clusters) == 1:
             return "Best"
-        return "Cheapest" if winner.cost else "Fastest"
+        return "Cheapest" if winner.cost or winner.chips else "Fastest"
 
     def _winning_time(self) -> str:
         """Returns a phrase such as "a predicted 1.20 s for 65,536 tokens"."""

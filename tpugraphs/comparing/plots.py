@@ -5,12 +5,10 @@ from itertools import cycle
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from tpugraphs.base.figures import add_legend, label, new_figure
+from tpugraphs.base.figures import COLOURS, add_legend, label, new_figure, set_ticks
 from tpugraphs.base.text import amount, dollars, duration, printable, shortened
 from tpugraphs.comparing.choices import described, varied
 from tpugraphs.comparing.standing import (
@@ -23,8 +21,6 @@ from tpugraphs.comparing.standing import (
     seconds_of,
 )
 
-# These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _FITS = "fits"
 _TOO_LARGE = "does not fit"
 _LOWER_BOUND = "lower bound only"
@@ -32,7 +28,6 @@ _MARKERS = {_FITS: "o", _TOO_LARGE: "x", _LOWER_BOUND: "^"}
 _LETTERS = "ABCDEFGH"  # They name the best points of the frontiers in a key.
 _LETTERS_PER_DEVICE = 4
 _GIB = 2**30
-_SECONDS_PER_HOUR = 3600
 
 
 class _Quantity(NamedTuple):
@@ -61,7 +56,7 @@ def plot_candidates(candidates: Sequence[Candidate], *, is_decoding: bool) -> Fi
     handles = []
     lettered = []
     devices = dict.fromkeys(candidate.device for candidate in shown)
-    for device, colour in zip(devices, cycle(_COLOURS), strict=False):
+    for device, colour in zip(devices, cycle(COLOURS), strict=False):
         on_device = [candidate for candidate in shown if candidate.device == device]
         for candidate in on_device:
             _draw_point(axes, candidate, x_of, y_of, colour)
@@ -81,8 +76,8 @@ def plot_candidates(candidates: Sequence[Candidate], *, is_decoding: bool) -> Fi
     _draw_key(axes, lettered, varied(candidate.choice for candidate in candidates), x_of, y_of)
     axes.set(xlabel=horizontal.title, ylabel=vertical.title)
     if shown:
-        _set_ticks(axes.xaxis, axes.set_xscale, horizontal.written)
-        _set_ticks(axes.yaxis, axes.set_yscale, vertical.written)
+        set_ticks(axes.xaxis, axes.set_xscale, horizontal.written)
+        set_ticks(axes.yaxis, axes.set_yscale, vertical.written)
     handles += _marker_handles(shown)
     axes.set_title("A bar is the 80% interval of a prediction", size=10)
     add_legend(figure, handles, max(1, min(5, len(handles))))
@@ -97,16 +92,19 @@ def _vertical_axis(shown: Sequence[Candidate], is_decoding: bool) -> tuple[_Quan
     """Returns the vertical axis, and the function that places a candidate's `cost_of` on it."""
     first = shown[0] if shown else Candidate({})
     if is_decoding:
-        if first.cost:  # `cost_of` is then seconds times dollars an hour, for each token.
-            return _Quantity("tokens a dollar", amount), lambda cost: _SECONDS_PER_HOUR / cost
-        return _Quantity("tokens a second", amount), lambda cost: 1 / cost
+        if first.cost:  # Decoding alone leaves out the prompts, and so has no price to show.
+            title = "tokens for the same money, as a share of the best"
+            return _Quantity(title, "{:.0%}".format), lambda cost: cost_of(first) / cost
+        title = "tokens a second for each chip" if first.chips else "tokens a second"
+        return _Quantity(title, amount), lambda cost: 1 / cost
     work = first.work or 1
     unit = f"for a work of {work:,.10g}" if first.work else "of a call"
     if first.cost:
         dollars_per_cost = first.cost / cost_of(first)
         title = "cost of the job" if first.days else f"cost {unit}"
         return _Quantity(title, dollars), lambda cost: cost * dollars_per_cost
-    return _Quantity(f"time {unit}", duration), lambda cost: cost * work
+    title = f"time of all chips {unit}" if first.chips else f"time {unit}"
+    return _Quantity(title, duration), lambda cost: cost * work
 
 
 def _draw_point(
@@ -140,18 +138,6 @@ def _draw_key(
         size=8,
         parse_math=False,
     )
-
-
-def _set_ticks(
-    axis: Axis, set_scale: Callable[[str], None], written: Callable[[float], str]
-) -> None:
-    """Labels an axis's ticks, and makes it logarithmic if its values span a wide range."""
-    low, high = axis.get_data_interval()
-    if high > 8 * low:
-        set_scale("log")
-        axis.set_major_locator(LogLocator(subs=[1] if high > 300 * low else [1, 2, 5]))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
-    axis.set_minor_formatter(NullFormatter())
 
 
 def _marker_handles(shown: Sequence[Candidate]) -> list[Line2D]:

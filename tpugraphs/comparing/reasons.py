@@ -79,6 +79,15 @@ def why_not_comparable(candidates: Sequence[Candidate]) -> str:
     return reason
 
 
+def smallest_sizes(candidates: Sequence[Candidate], clusters: Mapping[str, Slice]) -> list[str]:
+    """If sizes were searched, names the smallest that fits of each kind of device."""
+    searched = [leader for leader in leaders(candidates) if leader.chips and is_viable(leader)]
+    smallest: dict[str, str] = {}
+    for leader in sorted(searched, key=lambda leader: clusters[leader.device].chips):
+        smallest.setdefault(clusters[leader.device].device.name, leader.device)
+    return [f"The smallest that fits is {name}." for name in smallest.values()]
+
+
 def _where_time_goes(winner: Candidate) -> str:
     resource = limiting_resource(winner)
     if resource is None:
@@ -145,7 +154,12 @@ def _on_another_device(winner: Candidate, leader: Candidate) -> str:
         return f"The lowest bound on {leader.device} is {excess:.0%} higher."
     at_least = "at least " if is_lower_bound(leader) else ""
     margin = f"{at_least}{excess:.0%}"
-    verdict = f"costs {margin} more" if winner.cost else f"takes {margin} longer"
+    if winner.cost:
+        verdict = f"costs {margin} more"
+    elif winner.chips:
+        verdict = f"takes {margin} more chip-hours"
+    else:
+        verdict = f"takes {margin} longer"
     doubt = ", which is within the model's error" if leader.rank == 1 else ""
     return f"On {leader.device} the same work {verdict}{doubt}."
 

@@ -67,6 +67,8 @@ class Candidate:
             then ranked by cost.
         peak_interval: a range of bytes in which the real peak should lie. `fits` goes by its upper
             end. A lower bound has none.
+        chips: how many chips its slice has, if sizes were searched. Without prices, candidates are
+            then ranked by the time of all their chips.
 
     Examples:
         >>> import tpugraphs as tg
@@ -99,6 +101,7 @@ class Candidate:
     cost: float | None = None
     hourly_cost: float | None = None
     peak_interval: tuple[int, int] | None = None
+    chips: int | None = None
 
 
 def estimated(candidate: Candidate, estimate: Estimate) -> Candidate:
@@ -177,7 +180,7 @@ def cost_range(candidate: Candidate) -> tuple[float, ...]:
 
 
 def _cost_of_a_second(candidate: Candidate) -> float:
-    return (candidate.hourly_cost or 1) / (candidate.work or 1)
+    return (candidate.hourly_cost or candidate.chips or 1) / (candidate.work or 1)
 
 
 def size_class(candidate: Candidate) -> int:

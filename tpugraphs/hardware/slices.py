@@ -61,6 +61,11 @@ class Slice:
         return self.slices * prod(self.topology) * self.device.devices_per_chip
 
     @property
+    def chips(self) -> int:
+        """The number of chips in all slices, which is what is paid for."""
+        return ceil(self.size / self.device.devices_per_chip)
+
+    @property
     def linked_devices(self) -> int:
         """The number of devices that the links join: those of one slice, or one host's GPUs.
 

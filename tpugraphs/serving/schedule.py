@@ -28,6 +28,7 @@ class Pace(NamedTuple):
         decoding_step: the time of a step that has no prompt.
         slots: how many requests it works on at once.
         split: the share of its time that each part of a step takes.
+        is_full_of_prompts: whether the size of a chunk keeps more requests from starting.
     """
 
     rate: float
@@ -36,6 +37,7 @@ class Pace(NamedTuple):
     decoding_step: float
     slots: float
     split: dict[str, float]
+    is_full_of_prompts: bool
 
 
 class _Flow(NamedTuple):
@@ -68,9 +70,7 @@ class Replica:
         self._times = times
         self._assumed = assumed
         self._cache_share = jax.dtypes.itemsize_bits(TYPES[server.job.cache]) / 16
-        self.most_slots = min(
-            server.cache_batch, server.job.max_batch * server.layout.sequence_ways
-        )
+        self.most_slots = server.most_slots
 
     def step_seconds(self, mix: Mix) -> float:
         """Returns the time of one step."""
@@ -196,7 +196,8 @@ class Replica:
         if further_tokens:
             per_token = (slots / starts * mean_step - own_prompt) / further_tokens
         split = {name: seconds / mean_step for name, seconds in parts.items()}
-        pace = Pace(starts / mean_step, own_prompt, per_token, decoding_step, slots, split)
+        rate = starts / mean_step
+        pace = Pace(rate, own_prompt, per_token, decoding_step, slots, split, starts == most_starts)
         return _Flow(pace, mean_square / mean_step)
 
 

@@ -82,16 +82,28 @@ class Server:
         return self.layout.sequence_ways * max(0, int(self.cache_bytes // self.request_bytes))
 
     @property
+    def most_slots(self) -> int:
+        """How many requests one replica's cache and its engine's limit allow at once."""
+        return min(self.cache_batch, self.job.max_batch * self.layout.sequence_ways)
+
+    @property
+    def remedy(self) -> str:
+        """A sentence on what may end a `shortage`."""
+        if self.cache_bytes <= 0:
+            return "Take more devices, or narrower weights."
+        return "Take more devices, a narrower cache, or shorter requests."
+
+    @property
     def shortage(self) -> str | None:
-        """A sentence on why not even one request fits, or None if one does."""
+        """The message of an error on why not even one request fits, or None if one does."""
         if self.cache_batch:
             return None
         usable = f"the {size(self.usable_bytes)} that the engine takes of a device"
         if self.cache_bytes <= 0:
             weights = size(self.layout.weight_bytes)
-            return f"On {self.cluster}, {weights} of weights leave no room for a cache in {usable}."
+            return f"on {self.cluster}, {weights} of weights leave no room for a cache in {usable}."
         return (
-            f"On {self.cluster}, no cache can hold a request of {self.job.prompt:,.0f} + "
+            f"on {self.cluster}, no cache can hold a request of {self.job.prompt:,.0f} + "
             f"{self.job.answer:,.0f} tokens. It needs {size(self.request_bytes)}, and the weights "
             f"leave {size(self.cache_bytes)} of {usable}."
         )

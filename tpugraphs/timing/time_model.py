@@ -1,6 +1,7 @@
 """The time model that users load, update and save."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -179,6 +180,13 @@ def warn_if_uncalibrated(model: TimeModel, device: Device) -> None:
 def device_model(model: TimeModel, device: Device) -> DeviceModel:
     """Returns the part of the model that answers for the device, or else the pretrained one's."""
     return model_for(device, model._devices, _pretrained())
+
+
+def with_engine_slowdown(model: TimeModel, device: Device, slowdown: float) -> TimeModel:
+    """Returns a copy in which a serving engine on this device is so many times slower."""
+    of_device = device_model(model, device)
+    assumptions = replace(of_device.assumptions, engine_slowdown=slowdown)
+    return TimeModel(model._devices | {device.name: replace(of_device, assumptions=assumptions)})
 
 
 def compared(

@@ -4,7 +4,7 @@ A language model has hundreds of plans, and an estimate takes seconds. So a chea
 plans, and each wave of estimates corrects the sketches of those that are still untried.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from statistics import geometric_mean
 from typing import TypeVar
@@ -52,6 +52,15 @@ def search(tiers: Tiers, study: Study, group_sizes: list[int], model: LanguageMo
             searches.append(iter([only_wave]))
     while wave := [number for waves in searches for number in next(waves, ())]:
         tiers.attempt(wave)
+
+
+def could_fit(setups: Iterable[Setup], cluster: Slice) -> bool:
+    """Says whether any of these plans comes near enough to fitting to be worth an estimate."""
+    sizes = (
+        training_sketch(setup, cluster).bytes if setup.job == "train" else serving_bytes(setup)
+        for setup in setups
+    )
+    return any(size <= _HOPELESS_SHARE * cluster.device.memory_bytes for size in sizes)
 
 
 class _TrainingSearch:

@@ -1,7 +1,7 @@
 """Says how long a program takes, whether it fits, and where the time and the memory go."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,14 @@ import pandas as pd
 from tpugraphs.base.errors import InputError
 from tpugraphs.base.files import StrPath
 from tpugraphs.base.formats import ESTIMATE
-from tpugraphs.base.text import amount, dollars, duration, size
+from tpugraphs.base.report import Report
+from tpugraphs.base.sections import KeyFigure, Section
+from tpugraphs.base.text import amount, dollars, duration, interval_note, shares, size
 from tpugraphs.compiler.backend import Route
 from tpugraphs.compiler.planning import Plan
 from tpugraphs.data.profiles.profile import Profile
 from tpugraphs.hardware.hosts import described_network, is_tight, more_memory_advice
+from tpugraphs.timing.reports import tables
 from tpugraphs.timing.reports.budget import JobUnits
 from tpugraphs.timing.reports.diagnosis.blame import Blame, breakdown
 from tpugraphs.timing.reports.diagnosis.buffers import BufferEstimate, buffer_rows
@@ -296,6 +299,43 @@ class Estimate:
         timeline = self._evidence.prediction.timeline
         write_trace(Path(path).expanduser(), title, timeline, overwrite=overwrite)
 
+    def report(self, *, by: Sequence[str] = (), top: int = 10) -> Report:
+        """Puts the estimate on a page, which is also what a notebook shows of it.
+
+        Args:
+            by: keys as for the method `by`. If there are any, the time is listed by them, and not
+                by kernel.
+            top: how many rows the table of times has.
+
+        Returns:
+            A `Report`, whose `save` writes an HTML file.
+        """
+        times = []
+        if top and by:
+            times.append(tables.breakdown_table(self.by(*by), top))
+        elif top:
+            times.append(tables.kernel_table(self.kernels, top))
+        buffers = [] if self.fits else [tables.buffer_table(self.buffers)]
+        findings = tables.finding_paragraphs(self.findings, self.seconds, self.peak_bytes)
+        unmeasured = None if self.checked else self._plan.cluster.device.name
+        return Report(
+            title=f"{self.name} on {self._plan.cluster}",
+            key_figures=list(self._key_figures()),
+            answer=Section("The answer", [*str(self).split("\n"), *self._share_sentences()]),
+            details=[
+                Section("Where the time goes", times),
+                Section("Where the memory goes", buffers),
+                Section("Findings", findings),
+                Section("How far to trust it", tables.doubts(self.route, unmeasured, self.unknown)),
+            ],
+            instructions=[],
+            assumed={"devices": str(self._plan.cluster)} | self.scenario.as_text(),
+            draw=self._panels,
+        )
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
     def __repr__(self) -> str:
         lines = [
             self._time_sentence(),
@@ -324,12 +364,39 @@ class Estimate:
         devices = self._plan.devices or self._plan.cluster.size
         return devices * flops_per_device
 
+    def _panels(self) -> dict[str, "Figure"]:
+        from tpugraphs.timing.reports.plots import estimate_panels  # Matplotlib is slow to import.
+
+        return estimate_panels(self.kernels, self._evidence)
+
+    def _key_figures(self) -> Iterator[KeyFigure]:
+        doubt = "at least" if self.unknown else interval_note(self.interval, duration)
+        yield KeyFigure("Time", duration(self.seconds), doubt)
+        verdict = "fits" if self.fits else "does not fit"
+        yield KeyFigure("Peak", size(self.peak_bytes), f"{verdict} in {size(self.memory_bytes)}")
+        at_most = "at most" if self.unknown else ""
+        at_least = "at least" if self.unknown else ""
+        yield KeyFigure("Utilisation", f"{self.utilisation:.0%}", at_most)
+        if self.days:
+            yield KeyFigure("Days", amount(self.days), at_least)
+        if self.cost:
+            yield KeyFigure("Cost" if self.days else "Cost of a call", dollars(self.cost), at_least)
+
+    def _share_sentences(self) -> Iterator[str]:
+        phases = self.by("phase")
+        if len(phases) > 1:
+            yield f"Time by phase: {shares(dict(zip(phases.index, phases.seconds, strict=True)))}."
+        yield f"Time by what bounds it: {shares(self.split)}."
+        if self.network_seconds:
+            total = duration(self.network_seconds)
+            exposed = duration(self.split["network"])
+            yield f"Transfers take {total}, of which {exposed} is not hidden behind other work."
+
     def _time_sentence(self) -> str:
         if self.unknown:
             time = f"at least {duration(self.seconds)}"
         else:
-            low, high = self.interval
-            time = f"{duration(self.seconds)} (80%: {duration(low)} to {duration(high)})"
+            time = f"{duration(self.seconds)} ({interval_note(self.interval, duration)})"
         return f"{self.name} on {self._plan.cluster} takes {time}."
 
     def _memory_sentence(self) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import ceil
 from typing import NamedTuple
 
 from tpugraphs.base.arrays import amount_of
@@ -46,7 +45,7 @@ class Budget(NamedTuple):
         chip_price = self.prices.get(cluster.device.name)
         if chip_price is None:
             return None
-        return chip_price * _chip_count(cluster)
+        return chip_price * cluster.chips
 
     def calls(self, work: float | None) -> float:
         """Returns how many calls the job takes, or 1 if its size is not stated."""
@@ -117,9 +116,5 @@ def _chip_price(name: str, price: object, slices: list[Slice]) -> tuple[str, flo
     slices_by_name = {cluster.device.name: Slice(cluster.device) for cluster in slices}
     slices_by_name |= {cluster.name: replace(cluster, slices=1) for cluster in slices}
     priced_slice = slices_by_name.get(name) or named_or_local(name)
-    chips = _chip_count(priced_slice) if priced_slice.topology else 1
+    chips = priced_slice.chips if priced_slice.topology else 1
     return priced_slice.device.name, dollars / chips
-
-
-def _chip_count(cluster: Slice) -> int:
-    return ceil(cluster.size / cluster.device.devices_per_chip)

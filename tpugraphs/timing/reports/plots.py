@@ -1,4 +1,4 @@
-"""Draws two figures: an overview of one estimate, and a plot of a time model's errors."""
+"""Draws an overview of one estimate, and a plot of a time model's errors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from tpugraphs.base.figures import add_legend, label, new_figure
+from tpugraphs.base.figures import PANEL_INCHES, add_legend, label, new_figure
 from tpugraphs.base.text import duration
 from tpugraphs.hardware.devices import Device
 from tpugraphs.hardware.roofline import at_peak
@@ -45,6 +45,24 @@ def plot_estimate(name: str, kernels: Sequence[KernelEstimate], evidence: Eviden
     figure.suptitle(f"{subject}: {duration(call_seconds)}, predicted", parse_math=False)
     _add_legend_of_bounds(figure)
     return figure
+
+
+def estimate_panels(kernels: Sequence[KernelEstimate], evidence: Evidence) -> dict[str, Figure]:
+    """Returns the panels of `plot_estimate` as a figure each, which a narrow page can stack."""
+    call_seconds = evidence.prediction.total
+    breakdown = new_figure(*PANEL_INCHES)
+    _draw_breakdown(breakdown.subplots(), grouped(kernels), call_seconds)
+    _add_legend_of_bounds(breakdown)
+    roofline = new_figure(*PANEL_INCHES)
+    _draw_roofline(roofline.subplots(), kernels, call_seconds, evidence.plan.cluster.device)
+    _add_legend_of_bounds(roofline)
+    memory = new_figure(*PANEL_INCHES)
+    _draw_memory(memory.subplots(), evidence)
+    return {
+        "The kernels that take longest": breakdown,
+        "The memory in use during a call": memory,
+        "The matmuls under the device's roofline": roofline,
+    }
 
 
 def plot_errors(programs: Sequence[Compared]) -> Figure:

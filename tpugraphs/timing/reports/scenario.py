@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
-from tpugraphs.base.text import dollars
+from tpugraphs.base.text import amount, dollars
 
 _DTYPE_OPTIONS = ("weights", "matmuls", "cache")  # A language model's options list these first.
 _JOB_OPTIONS = ("job", "batch", "length")  # These are told in words, by the phrases below.
@@ -72,6 +72,24 @@ class Scenario:
         text = json.dumps(vars(self), default=_as_json_value)
         return json.loads(text, parse_constant=str)  # NaN and infinity are not valid JSON.
 
+    def as_text(self) -> dict[str, str]:
+        """Lists what was taken for granted, for people to read.
+
+        Returns:
+            The text of each option, and of each other attribute that has a value, by its name.
+        """
+        stated = {
+            "mesh": as_assignments(self.mesh),
+            "the model's sizes": as_assignments(self.sizes or {}),
+            "stated seconds of kernels": as_assignments(self.stated_costs),
+            "stated rounds of loops": as_assignments(self.stated_loops),
+            "work of the whole job": self.tokens and amount(self.tokens),
+            "JAX's share of the memory": self.memory_fraction,
+            "time model": self.time_model,
+        }
+        settings = self.options | {name: value for name, value in stated.items() if value}
+        return {name: str(value) for name, value in settings.items()} | prices_as_text(self.prices)
+
     def __str__(self) -> str:
         return " ".join(self._sentences())
 
@@ -98,6 +116,11 @@ def as_assignments(values: Mapping[str, object]) -> str:
     'data=4, model=2'
     """
     return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def prices_as_text(prices: Mapping[str, float]) -> dict[str, str]:
+    """Returns the lines of a report that state the prices of chips."""
+    return {f"an hour of one {device}": dollars(price) for device, price in prices.items()}
 
 
 def _language_model_sentence(options: Mapping[str, Any], devices: str) -> str:

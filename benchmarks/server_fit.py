@@ -7,11 +7,12 @@ for each parameter and offsets for each source, which keep one engine's habits o
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import log
 
 import numpy as np
 from scipy import linalg
 
-from benchmarks.published.servers import FIRST_TOKEN, THROUGHPUT, Measurement, times_of
+from benchmarks.published.servers import FIRST_TOKEN, THROUGHPUT, Figures, Measurement, times_of
 from tpugraphs.assumptions.table import Assumptions, default_assumptions, fitted_parameters
 from tpugraphs.hardware.devices import Device
 from tpugraphs.timing.model.device_model import DeviceModel
@@ -27,6 +28,8 @@ _SOURCE_HOST_WIDTH = 10
 _GROUP_WEIGHT = 6  # A group's rows share their faults, and together count for at most so many.
 _COVERAGE = 0.8
 
+Labelled = tuple[Measurement, str]  # This is one published figure, as its row and its name.
+
 
 class ServerFit:
     """Fits the engine's parameters of one platform to any subset of its measurements.
@@ -36,7 +39,7 @@ class ServerFit:
         model_of: returns the time model of a device, which estimates the steps.
 
     Attributes:
-        figures: each published figure of a tuned engine, as its row and its name.
+        figures: each published figure of a tuned engine.
     """
 
     def __init__(
@@ -48,18 +51,14 @@ class ServerFit:
         self._names = [name for name in parameters if name not in _HALF_WIDTHS]
         self.figures = [(row, name) for row in rows if row.is_tuned for name in row.measured()]
 
-    def log_errors(
-        self, assumed: Assumptions, figures: Sequence[tuple[Measurement, str]]
-    ) -> np.ndarray:
+    def log_errors(self, assumed: Assumptions, figures: Sequence[Labelled]) -> np.ndarray:
         """Returns the logarithm of each figure's predicted time, over the measured one."""
         predictions = {}
         for row in dict.fromkeys(row for row, _ in figures):
             cluster = row.server.replica_cluster
             times = times_of(row.server.layout, cluster, self._model_of(cluster.device))
             predictions[row] = row.predicted(times, assumed)
-        ratios = [predictions[row][name] / row.measured()[name] for row, name in figures]
-        signs = [-1 if name == THROUGHPUT else 1 for _, name in figures]
-        return np.log(ratios) * signs
+        return np.array([log_ratio(row, name, predictions[row]) for row, name in figures])
 
     def fitted(self, may_teach: Callable[[Measurement], bool]) -> Assumptions:
         """Returns the default table, with the engine's parameters fitted to these rows."""
@@ -80,7 +79,7 @@ class ServerFit:
             by_source = [_SOURCE_WIDTH * of_sources, _SOURCE_HOST_WIDTH * of_host * of_sources]
             jacobian = np.hstack([slopes, *by_source])
             at_prior = errors - slopes @ offsets
-            solution = _robust_solution(jacobian, at_prior, weights, is_first_token, len(offsets))
+            solution = _robust_solution(jacobian, at_prior, weights, is_first_token)
             offsets = solution[: len(offsets)]
         return self._table(offsets)
 
@@ -106,7 +105,13 @@ class ServerFit:
         return default_assumptions(self._platform).moved(self._platform, deviations)
 
 
-def half_widths(errors: np.ndarray, names: Sequence[str]) -> dict[str, float]:
+def log_ratio(row: Measurement, name: str, predicted: Figures) -> float:
+    """Returns the log error of one figure, which is above 0 if the prediction is too slow."""
+    error = log(predicted[name] / row.measured()[name])
+    return -error if name == THROUGHPUT else error
+
+
+def half_widths(errors: np.ndarray, names: Sequence[str] | np.ndarray) -> dict[str, float]:
     """Returns the intervals' half-widths that hold four in five of these log errors."""
     is_first_token = np.array(names) == FIRST_TOKEN
     widths = [
@@ -121,26 +126,17 @@ def with_engine(model: DeviceModel, values: dict[str, float]) -> DeviceModel:
 
 
 def _robust_solution(
-    jacobian: np.ndarray,
-    errors: np.ndarray,
-    weights: np.ndarray,
-    is_first_token: np.ndarray,
-    shared: int,
+    jacobian: np.ndarray, errors: np.ndarray, weights: np.ndarray, is_first_token: np.ndarray
 ) -> np.ndarray:
-    """Minimises the loss of `errors + jacobian @ x`, and the priors of `x`.
-
-    The first `shared` unknowns have standard normal priors. Those of the sources have Cauchy
-    priors, so that one very slow engine is taken for what it is.
-    """
+    """Minimises the loss of `errors + jacobian @ x`, with a standard normal prior for `x`."""
     solution = np.zeros(jacobian.shape[1])
     for _ in range(_REWEIGHTINGS):
         residuals = errors + jacobian @ solution
-        # The noise is what the fit cannot explain, which is more for first tokens than for the rest.
+        # The noise is what the fit cannot explain, which is most for first tokens.
         noise = np.zeros(len(errors))
         for part in (is_first_token, ~is_first_token):
             noise[part] = np.sqrt(np.average(residuals[part] ** 2, weights=weights[part]))
         weighted = jacobian.T * (weights / noise**2 / np.hypot(1, residuals / noise))
-        of_priors = np.concatenate([np.ones(shared), 2 / (1 + solution[shared:] ** 2)])
-        precision = np.diag(of_priors) + weighted @ jacobian
+        precision = np.eye(len(solution)) + weighted @ jacobian
         solution = -linalg.solve(precision, weighted @ errors, assume_a="pos")
     return solution

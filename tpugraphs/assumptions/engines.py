@@ -1,7 +1,8 @@
 """How a well-tuned serving engine differs from the same step as XLA would run it.
 
 An engine such as vLLM has kernels of its own, and a host that schedules every step. The parameters
-here are fitted to measured servers, after all other parts of the time model.
+here are fitted to measured servers, after all other parts of the time model. Few sources have
+published servers on TPUs, and wider priors there would let one engine's habits move the fit.
 """
 
 from dataclasses import dataclass
@@ -12,15 +13,16 @@ from tpugraphs.assumptions.entries import by_platform, guess, parameter
 _SOURCE = "Our judgement, with the published runs of servers in view."
 
 
-def _fitted(centre: Any, unit: str, meaning: str, width: float, gpu_width: float = 0) -> Any:
-    widths = by_platform(tpu=width, gpu=gpu_width or width, cpu=0)
+def _fitted(centre: Any, unit: str, meaning: str, *, tpu: float, gpu: float) -> Any:
+    """Declares a parameter, with the width of its prior on each platform."""
+    widths = by_platform(tpu=tpu, gpu=gpu, cpu=0)
     return parameter(centre, unit, meaning, width=widths, labels="servers", source=_SOURCE)
 
 
-def _factor(part: str, width: float, *, on_gpus: float = 1.0, gpu_width: float = 0) -> Any:
+def _factor(part: str, *, tpu: float, gpu: float, on_gpus: float = 1.0) -> Any:
     centre = by_platform(tpu=1.0, gpu=on_gpus, cpu=1.0)
     meaning = f"An engine takes this times our estimate for {part}."
-    return _fitted(centre, "ratio", meaning, width, gpu_width)
+    return _fitted(centre, "ratio", meaning, tpu=tpu, gpu=gpu)
 
 
 @dataclass(frozen=True)
@@ -30,31 +32,37 @@ class EngineAssumptions:
     # The kernels. On GPUs, the time model has learned its matmuls, its attention and its large
     # collectives from the kernels that vLLM itself calls, so their priors are narrow. But engines
     # there fuse the small kernels by hand, and have all-reduces of their own for small messages.
-    streaming_factor: float = _factor(
-        "the matmuls that wait for their weights", 0.1, gpu_width=0.05
+    streaming_factor: float = _factor("the matmuls that wait for their weights", tpu=0.05, gpu=0.05)
+    multiplying_factor: float = _factor(
+        "the matmuls that the matrix unit limits", tpu=0.05, gpu=0.1
     )
-    multiplying_factor: float = _factor("the matmuls that the matrix unit limits", 0.1)
-    narrow_multiplying_factor: float = _factor("those in 8 bits, on top of that", 0.15, on_gpus=1.1)
-    experts_factor: float = _factor("reading the experts' weights", 0.2)
-    routing_factor: float = _factor("sending tokens to their experts and back", 0.5, on_gpus=0.5)
-    decoding_attention_factor: float = _factor("attention to the cache", 0.5, gpu_width=0.15)
-    prompt_attention_factor: float = _factor("attention within prompts", 0.5, gpu_width=0.15)
-    small_kernels_factor: float = _factor("norms and such", 0.5, on_gpus=0.5, gpu_width=0.2)
-    latency_factor: float = _factor("the latency of collectives", 0.5, on_gpus=0.5, gpu_width=0.2)
-    transfer_factor: float = _factor("the bytes of collectives", 0.3, gpu_width=0.05)
+    narrow_multiplying_factor: float = _factor(
+        "those in 8 bits, on top of that", tpu=0.075, gpu=0.15, on_gpus=1.1
+    )
+    experts_factor: float = _factor("reading the experts' weights", tpu=0.1, gpu=0.2)
+    routing_factor: float = _factor(
+        "sending tokens to their experts and back", tpu=0.25, gpu=0.5, on_gpus=0.5
+    )
+    decoding_attention_factor: float = _factor("attention to the cache", tpu=0.25, gpu=0.15)
+    prompt_attention_factor: float = _factor("attention within prompts", tpu=0.25, gpu=0.15)
+    small_kernels_factor: float = _factor("norms and such", tpu=0.25, gpu=0.2, on_gpus=0.5)
+    latency_factor: float = _factor("the latency of collectives", tpu=0.25, gpu=0.2, on_gpus=0.5)
+    transfer_factor: float = _factor("the bytes of collectives", tpu=0.15, gpu=0.05)
     independent_tokens_power: float = _fitted(
         0.6,
         "exponent",
         "The tokens of a decoding step reach as many experts as this power of their number would, "
         "if each picked its experts at random.",
-        0.2,
+        tpu=0.1,
+        gpu=0.2,
     )
     narrow_cache_power: float = _fitted(
         0.7,
         "exponent",
         "Attention to the cache takes a time that grows as this power of its type's width. It is "
         "below 1, since narrow values must be widened.",
-        0.3,
+        tpu=0.15,
+        gpu=0.3,
     )
 
     # The host.
@@ -62,17 +70,22 @@ class EngineAssumptions:
         by_platform(tpu=5e-4, gpu=3e-4, cpu=5e-4),
         "s",
         "The host holds each step up for this long, to schedule it and to sample.",
-        0.7,
-        gpu_width=0.4,
+        tpu=0.7,
+        gpu=0.4,
     )
     sequence_seconds: float = _fitted(
-        1e-5, "s", "The host holds a step up for this long for each sequence that decodes.", 1.0
+        1e-5,
+        "s",
+        "The host holds a step up for this long for each sequence that decodes.",
+        tpu=0.5,
+        gpu=1,
     )
     request_seconds: float = _fitted(
         by_platform(tpu=0.015, gpu=0.03, cpu=0.03),
         "s",
         "A request takes this long to reach the engine, and its first token to return.",
-        1.0,
+        tpu=0.5,
+        gpu=1,
     )
 
     # The queue.
@@ -81,21 +94,24 @@ class EngineAssumptions:
         "steps",
         "A new request waits for this many steps: half of the one that is running, and the next, "
         "which the host has scheduled already.",
-        0.5,
+        tpu=0.25,
+        gpu=0.5,
     )
     prompts_ahead: float = _fitted(
         0.5,
         "prompts",
         "When many clients each send a request as soon as their last is answered, their requests "
         "bunch, and each waits for this many other prompts.",
-        0.7,
+        tpu=0.35,
+        gpu=0.7,
     )
     lockstep_share: float = _fitted(
         by_platform(tpu=0.15, gpu=0.03, cpu=0.03),
         "share",
         "Requests that start together tend to end together. So this share of a client's later "
         "requests meets the same crowd as its first.",
-        0.7,
+        tpu=0.35,
+        gpu=0.7,
     )
     benchmark_rounds: int = guess(
         10,
@@ -130,12 +146,14 @@ class EngineAssumptions:
         "",
         "The 80% intervals of the throughput and of the time per token have this logarithmic "
         "half-width. It comes from the errors on sources that were left out.",
-        1.0,
+        tpu=1,
+        gpu=1,
     )
     first_token_half_width: float = _fitted(
         0.6,
         "",
         "The 80% interval of the time to the first token has this logarithmic half-width. It comes "
         "from the errors on sources that were left out.",
-        1.0,
+        tpu=1,
+        gpu=1,
     )

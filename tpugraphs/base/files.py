@@ -80,7 +80,7 @@ def require_free(path: Path, *, overwrite: bool) -> None:
 
 
 def require_replaceable(path: Path, *, overwrite: bool) -> None:
-    """Checks as `require_free` does, but lets a file with our signature go: it is soon made again."""
+    """Checks as `require_free` does, but lets a file that we signed go: it is soon made again."""
     is_small = path.is_file() and path.stat().st_size < _LARGEST_SIGNED_BYTES
     is_ours = is_small and SIGNATURE.encode() in path.read_bytes()
     require_free(path, overwrite=overwrite or is_ours)

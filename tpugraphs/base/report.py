@@ -81,6 +81,7 @@ def _rendered(template: str, report: Report) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
+    environment.filters["words"] = lambda text: re.split(r"(\s+)", _without_secrets(text))
     environment.tests["table"] = lambda block: isinstance(block, Table)
     environment.tests["code"] = lambda block: isinstance(block, Code)
     plots = {name: rendered(figure, "svg") for name, figure in report.draw().items()}
@@ -92,10 +93,14 @@ def _rendered(template: str, report: Report) -> str:
     )
 
 
+def _without_secrets(text: str) -> str:
+    return _SECRET.sub(r"\1…", text)
+
+
 def _shown(value: object) -> object:
     """Prepares whatever the template puts on the page, before Jinja escapes it."""
     if isinstance(value, bytes):
         return value.decode()
     if type(value) is not str:  # The result of a macro is a subclass, and is HTML already.
         return value
-    return "\n".join(printable(line) for line in _SECRET.sub(r"\1…", value).split("\n"))
+    return "\n".join(printable(line) for line in _without_secrets(value).split("\n"))

@@ -128,7 +128,7 @@ def serving(
     is_plan = bool(goals.keywords() or len(devices) > 1 or any(map(without_any, devices)))
     if is_plan and (mesh or requests or measured):
         raise InputError(
-            "a plan chooses the mesh itself, and is of no one benchmark. With --mesh, --requests or "
+            "a plan chooses the mesh itself, and tries many servers. With --mesh, --requests or "
             "--measured, name one size of device, and give no --rate or target."
         )
     if (measured is None) != (save_model is None) or (measured and not load.concurrency):

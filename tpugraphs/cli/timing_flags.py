@@ -126,7 +126,7 @@ class Reporting:
     )
 
     def prepare(self, overwrite: bool) -> None:
-        """Raises if the page could not be written, so that this is known before the work is done."""
+        """Raises if the page could not be written, so that this is known before the work."""
         if not self.report:
             return
         if self.report.suffix.lower() not in (".html", ".htm"):
@@ -189,7 +189,7 @@ class Gate:
             faults.append(f"Too large: it needs up to {excess} more than JAX has of a device.")
             if estimate.memory_advice:
                 faults.append(estimate.memory_advice)
-        is_script = isinstance(estimate, tg.ScriptEstimate)
-        if self.must_fit and is_script and not estimate.initialisation_fits:
+        can_start = not isinstance(estimate, tg.ScriptEstimate) or estimate.initialisation_fits
+        if self.must_fit and not can_start:
             faults.append("Too large: its initialisation does not fit in a device.")
         return faults

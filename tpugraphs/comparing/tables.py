@@ -27,7 +27,7 @@ _MARKS = {
     "*": "is on the frontier: none is both quicker and better ranked",
 }
 _NO_PRICE_OF_DECODING = (
-    "A token has no price here, since decoding alone leaves out the prompts, which often cost more. "
+    "A token has no price here, since decoding alone leaves out the prompts. "
     "`tpugraphs serving` counts both."
 )
 _FAILURES_SHOWN = 10

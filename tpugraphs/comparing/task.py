@@ -78,7 +78,7 @@ class Task:
         return could_fit(setups, cluster)
 
     def candidates_on(self, named: Mapping[str | None, Slice]) -> list[Candidate]:
-        """Returns all candidates that were tried on these clusters, which go by the user's names."""
+        """Returns the candidates that were tried on these clusters, by the user's names."""
         clusters = {name: self.hosts.applied_to(cluster) for name, cluster in named.items()}
         if isinstance(self.build, Script):
             script = replace(self.build, timeout=self.policy.timeout or self.build.timeout)

@@ -57,7 +57,7 @@ def _text_of(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-def _answer(text: str, status: int) -> Recording:
+def _answer(text: str, status: int | None) -> Recording:
     if text:
         return Recording.model_validate_json(text)
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"

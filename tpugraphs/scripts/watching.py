@@ -150,4 +150,4 @@ def _batch_of(program: Program) -> str | None:
 
 def _is_random_key(argument: Any) -> bool:
     is_raw_key = argument.dtype == "uint32" and argument.shape[-1] in (2, 4)
-    return is_raw_key or jax.dtypes.issubdtype(argument.dtype, jax.dtypes.prng_key)
+    return is_raw_key or jax.numpy.issubdtype(argument.dtype, jax.dtypes.prng_key)

@@ -99,7 +99,7 @@ class ServingEstimate:
 
     @property
     def tokens_per_second(self) -> float:
-        """The throughput, in tokens of answers. The prompts take time, but are not counted in it."""
+        """The throughput, in tokens of answers. Prompts take time, but are not counted in it."""
         return self.rate * self._deployment.server.job.answer
 
     @property
@@ -167,7 +167,7 @@ class ServingEstimate:
 
     @property
     def cost_per_million_tokens(self) -> float | None:
-        """The dollars of a million tokens of answers with their prompts, or None without a price."""
+        """The cost of a million tokens of answers, with their prompts, if there is a price."""
         if self.hourly_cost is None:
             return None
         return 1e6 * self.hourly_cost / _SECONDS_PER_HOUR / self.tokens_per_second
@@ -181,7 +181,7 @@ class ServingEstimate:
 
     @property
     def vllm(self) -> vllm.Flags:
-        """The flags with which `vllm serve` starts one replica. One that takes no value has True."""
+        """The flags of `vllm serve` for one replica. One that takes no value has True."""
         return vllm.flags_of(self._deployment.server)
 
     @property
@@ -215,8 +215,8 @@ class ServingEstimate:
         if not log_error(least) > 0 > log_error(_LARGEST_SLOWDOWN):
             raise InputError(
                 f"the measured {amount(measured)} tokens a second are too far from the estimate of "
-                f"{amount(self.tokens_per_second)}. Count only the tokens of answers, for the whole "
-                "server, and give the lengths and the concurrency that you ran."
+                f"{amount(self.tokens_per_second)}. Count only the tokens of answers, for the "
+                "whole server, and give the lengths and the concurrency that you ran."
             )
         slowdown = optimize.brentq(log_error, least, _LARGEST_SLOWDOWN)
         device = deployment.server.cluster.device
@@ -268,17 +268,18 @@ class ServingEstimate:
     def __repr__(self) -> str:
         server = self._deployment.server
         notes = {name: interval_note(ends, duration) for name, ends in self.intervals.items()}
-        throughput_note = interval_note(self.intervals["tokens_per_second"], amount)
-        if self.concurrency is None:
+        throughput = f"{amount(self.tokens_per_second)} tokens of answers a second"
+        if (
+            self.concurrency is None
+        ):  # The throughput is then no prediction, but what was asked for.
             demand = f"{amount(self.rate)} requests a second"
-            throughput_note = "at that rate"
         else:
             demand = counted(round(self.concurrency), "client")
+            throughput += f" ({interval_note(self.intervals['tokens_per_second'], amount)})"
         lines = [
             f"{self.name} on {wording.machines_phrase(self._deployment)} serves {demand}, with "
             f"{wording.requests_phrase(server)}.",
-            f"It gives {amount(self.tokens_per_second)} tokens of answers a second "
-            f"({throughput_note}).",
+            f"It gives {throughput}.",
             f"The first token takes {duration(self.time_to_first_token)} "
             f"({notes['time_to_first_token']}), and each further one "
             f"{duration(self.time_per_token)} ({notes['time_per_token']}).",
@@ -338,7 +339,7 @@ class ServingEstimate:
             return Point(it.tokens_per_second, it.time_to_first_token, it.time_per_token, note)
 
         points = [point_of(estimate) for estimate in self._with_clients(growth=2)]
-        name = "a point for each number of clients, with a ring around the estimate"
+        name = "a point for each number of clients"
         return Chart("tokens of answers a second", [Series(name, points, point_of(self))])
 
 

@@ -71,7 +71,7 @@ class ServingPlan:
     def missed(self) -> dict[str, float]:
         """The share by which the closest candidate is slower than each target that it misses.
 
-        Its keys may be "time_to_first_token" and "time_per_token". It is empty if there is a `best`.
+        Its keys may be "time_to_first_token" and "time_per_token". With a `best`, it is empty.
         """
         excess = self._search.targets.excess(self._trials[0].pace)
         return {_ATTRIBUTES[name]: share for name, share in excess.items()}
@@ -161,7 +161,8 @@ class ServingPlan:
             yield f"No plan meets the targets with at most {MOST_DEVICES:,} devices, the limit."
         else:
             devices = counted(server.layout.devices, "device")
-            yield f"No plan meets the targets. A replica of {devices} on {server.cluster} is closest."
+            closest_replica = f"A replica of {devices} on {server.cluster}"
+            yield f"No plan meets the targets. {closest_replica} comes closest."
         for name, share in excess.items():
             yield (
                 f"Even for a lone request, {_WORDS[name]} takes "

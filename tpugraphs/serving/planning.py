@@ -53,11 +53,11 @@ def plan_serving(
         device: what you can rent, or a list of such. "gpu-h100:8" means any number of machines of
             eight cards. "gpu-h100:any", or just "gpu-h100", searches the sizes that are sold.
         rate: the requests that come in a second, at random.
-        concurrency: in place of a rate, how many clients each have a request under way at all times.
+        concurrency: in place of a rate, how many clients always have a request under way.
         max_first_token: the longest mean time to the first token that you accept, in seconds.
         max_per_token: the same for each further token.
-        prices: the dollars of a chip-hour, by device, as for `estimate`. Without them, the plan with
-            the fewest chips wins.
+        prices: the dollars of a chip-hour, by device, as for `estimate`. Without them, the plan
+            with the fewest chips wins.
         prompt: the mean tokens of a prompt.
         answer: the mean tokens of an answer.
         weights: as for `estimate_serving`.

@@ -79,11 +79,17 @@ class Chart(NamedTuple):
         target = getattr(self, latency)
         if target:
             axes.axhline(target, color="0.2", ls="--", lw=1)
-            place = (0.01, target)
+            place = (0.99, target)
             axes.annotate(
-                "the target", place, xycoords=axes.get_yaxis_transform(), va="bottom", size=8
+                "the target",
+                place,
+                xycoords=axes.get_yaxis_transform(),
+                ha="right",
+                va="bottom",
+                size=8,
             )
         axes.set(xlabel=self.throughput_title, ylabel=_TITLES[latency])
+        axes.set_title("A ring marks the load that the answer is for", size=10)
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(lambda value, _: amount(value) if value else "0")
         axes.locator_params(axis="x", nbins=5)

@@ -53,7 +53,7 @@ class Trial(NamedTuple):
 
 
 class Search(NamedTuple):
-    """A search for the cheapest way to serve a job. Without a `demand`, that is the cheapest token."""
+    """A search for the cheapest way to meet a demand, or without one for the cheapest token."""
 
     job: Job
     demand: Demand | None
@@ -114,7 +114,7 @@ class Search(NamedTuple):
         return demands[bisect_left(demands[:-1], True, key=will_do)]
 
     def _acceptable_pace(self, deployment: Deployment, demand: Demand) -> Pace | None:
-        """Returns the pace if it meets the targets, with no client in a queue and room for bursts."""
+        """Returns the pace if it meets the targets, with no queue and with room for bursts."""
         if demand.concurrency is None:
             highest = deployment.replicas * deployment.replica.highest_rate
             is_overloaded = (demand.rate or 0) > deployment.assumed.most_load * highest

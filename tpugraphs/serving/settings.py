@@ -65,7 +65,7 @@ def job_of(
     max_batch: int | None,
     memory_share: float | None,
 ) -> Job:
-    """Checks the arguments that `estimate_serving` and `plan_serving` share, and fills in defaults."""
+    """Checks the arguments that an estimate and a plan share, and fills in their defaults."""
     name, transformer = _named_model(model)
     stored_type = _type("weights", weights or transformer.serving_weights, TYPES)
     multiplied_type = matmuls and _type("matmuls", matmuls, _COMPUTED_TYPES)

@@ -58,8 +58,9 @@ def assumed_lines(deployment: Deployment, demand: Demand) -> dict[str, str]:
         arrivals = "They come at random, and are shared out evenly."
     else:
         arrivals = "All clients start at once, and each sends its next when its last is answered."
+    billions = amount(server.job.model.parameters / 1e9)
     lines = {
-        "model": f"{server.job.name}, with {amount(server.job.model.parameters / 1e9)} billion weights",
+        "model": f"{server.job.name}, with {billions} billion weights",
         "lengths": f"All requests have {requests_phrase(server)}, and share no prefix.",
         "requests": arrivals,
         "engine": _engine_sentence(deployment),

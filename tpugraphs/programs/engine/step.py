@@ -63,8 +63,9 @@ def build_step(
         shape = (mesh.size * array.shape[0], *array.shape[1:])
         return ShapeDtypeStruct(shape, array.dtype, sharding=NamedSharding(mesh, _EVERYWHERE))
 
-    specs = {"in_specs": _EVERYWHERE, "out_specs": _EVERYWHERE}
-    sharded = jax.shard_map(step.run, mesh=mesh, check_vma=False, **specs)
+    sharded = jax.shard_map(
+        step.run, mesh=mesh, in_specs=_EVERYWHERE, out_specs=_EVERYWHERE, check_vma=False
+    )
     return jax.jit(sharded, donate_argnums=1), jax.tree.map(on_all_devices, step.arguments())
 
 
@@ -243,8 +244,9 @@ class _Step(NamedTuple):
             with jax.named_scope(DECODING_ATTENTION):
                 attended = paged_attention(grouped, cache[0], table, value_depth)
             return attended.reshape(sequences, heads, value_depth)
+        keys, values = cache
         with jax.named_scope(DECODING_ATTENTION):
-            attended = flash(queries[:, None, :, : cache[0].shape[-1]], *cache, is_causal=False)
+            attended = flash(queries[:, None, :, : keys.shape[-1]], keys, values, is_causal=False)
         return attended[:, 0, :, :value_depth]
 
     def _mixture(self, weights: Weights, inputs: Array) -> Array:

@@ -162,7 +162,7 @@ def added_up(name: str, parts: Sequence[Part], run: ScriptRun) -> ScriptEstimate
     def total(seconds_of: Callable[..., float]) -> float:
         return sum(part.calls * seconds_of(part.estimate) for part in parts)
 
-    totals = {
+    totals: dict[str, Any] = {
         "name": name,
         "seconds": total(lambda it: it.seconds),
         "interval": (total(lambda it: it.interval[0]), total(lambda it: it.interval[1])),
@@ -177,7 +177,7 @@ def added_up(name: str, parts: Sequence[Part], run: ScriptRun) -> ScriptEstimate
         "network_seconds": total(lambda it: it.network_seconds),
     }
     of_longest = {field.name: getattr(longest, field.name) for field in fields(Estimate)}
-    return ScriptEstimate(*(of_longest | totals).values(), run, list(parts))
+    return ScriptEstimate(**of_longest | totals, run=run, _parts=list(parts))
 
 
 def _longest(parts: Sequence[Part]) -> Part:

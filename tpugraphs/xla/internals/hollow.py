@@ -97,7 +97,7 @@ def hollow(aval: Any, sharding: Any, *, committed: bool, maker: object = None) -
     """Returns a hollow array of an abstract value's shape and type, with this sharding."""
     if aval.dtype == jax.dtypes.float0:  # JAX has no device array of this type.
         return np.zeros(aval.shape, aval.dtype)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
         bits_sharding = sharding_impls.physical_sharding(aval, sharding)
         bits = hollow(core.physical_aval(aval), bits_sharding, committed=committed, maker=maker)
         return jax.random.wrap_key_data(bits, impl=aval.dtype._impl)

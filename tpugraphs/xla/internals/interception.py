@@ -15,7 +15,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, sharding_impls, stages as jax_stages
+from jax._src import core, named_sharding, stages as jax_stages
 from jax._src.interpreters import partial_eval, pxla
 from jax._src.layout import Layout
 from jax.sharding import Mesh
@@ -82,7 +82,7 @@ def _with_constants_as_arguments(request: _Request) -> tuple[_Request, list[Any]
         return request, []
     opened = partial_eval.convert_constvars_jaxpr(request.jaxpr.jaxpr)
     shardings = [
-        constant.sharding if getattr(constant, "committed", False) else sharding_impls.UNSPECIFIED
+        constant.sharding if getattr(constant, "committed", False) else named_sharding.UNSPECIFIED
         for constant in constants
     ]
     request = request._replace(
@@ -210,7 +210,7 @@ class Program(jax_stages.Executable):
     def _in_shardings(self) -> list[Any]:
         everywhere = propagation.replicated(self._lowering, self._meshes)
         return [
-            everywhere if isinstance(sharding, sharding_impls.UnspecifiedValue) else sharding
+            everywhere if isinstance(sharding, named_sharding.UnspecifiedValue) else sharding
             for sharding in self._lowering.compile_args["in_shardings"]
         ]
 
@@ -271,7 +271,7 @@ class Program(jax_stages.Executable):
     def _stated_sharding(self, number: int) -> Any:
         """Returns a result's sharding as `jit` takes it, where stating one commits the array."""
         is_committed = self._lowering.compile_args["committed"]
-        return self._out_shardings[number] if is_committed else sharding_impls.UNSPECIFIED
+        return self._out_shardings[number] if is_committed else named_sharding.UNSPECIFIED
 
     def _completed(
         self, true_results: dict[int, Any], arguments: Sequence[Any], maker: object

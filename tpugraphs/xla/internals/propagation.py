@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax._src import sharding_impls
+from jax._src import named_sharding, sharding_impls
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
@@ -60,7 +60,7 @@ def replicated(lowering: Any, meshes: Sequence[Mesh]) -> Any:
 def _is_left_to_xla(sharding: Any) -> bool:
     if isinstance(sharding, NamedSharding):
         return any(axes is P.UNCONSTRAINED for axes in sharding.spec)
-    return isinstance(sharding, sharding_impls.UnspecifiedValue)
+    return isinstance(sharding, named_sharding.UnspecifiedValue)
 
 
 def _result_attributes(function: Any, count: int) -> list[Any]:

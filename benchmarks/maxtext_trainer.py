@@ -3,23 +3,28 @@
     make estimate-maxtext  # Installs MaxText beside this package, and runs this in its environment.
     unshare -rn .venv-maxtext/bin/python -m benchmarks.maxtext_trainer [WORD ...]
 
-With words, only the runs whose names have one of them are estimated. Each run's recording is kept
-in `runs/maxtext`, so an interrupted benchmark resumes. MaxText's own output goes to stderr.
+With words, only the runs whose names have one of them are estimated. The words "plans" and "limits"
+name the two other parts. Each run's recording is kept in `runs/maxtext`, so an interrupted benchmark
+resumes. MaxText's own output goes to stderr.
 
 The shipped time model has learned from these runs, as `Transformer` rebuilds them. So each is also
 estimated by the model as it was before it saw any step, and by one that has learned nothing.
 """
 
+import subprocess
 import sys
 import time
 import warnings
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import psutil
+
 import tpugraphs as tg
-from benchmarks.goals import Figure, at_least, at_most, report
+from benchmarks.goals import TIMED, Figure, at_least, at_most, report
 from benchmarks.published.kernel_fit import read_kernel_fit
 from benchmarks.published.steps import Step, steps_on
 from tpugraphs.base.cache import key_of
@@ -48,6 +53,7 @@ WITHOUT_DATA: Settings = {
     "enable_checkpointing": "false",
 }
 _FOLDER = Path("runs/maxtext")
+_POLL_SECONDS = 0.2
 _BLOCKS = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute")
 _WHOLE_LOSS: Settings = {"num_vocab_tiling": 1}
 _TOKAMAX: Settings = {"use_tokamax_splash": "true"}
@@ -192,6 +198,37 @@ def plan_figure() -> Figure:
     return at_most("plans: largest difference", max(map(abs, errors)), 0.15)
 
 
+def limit_figures(step: Step) -> list[Figure]:
+    """Times a whole estimate, with MaxText's tracing, and takes off only the time of its imports."""
+    script = script_for(settings_of(step))
+    importing = ["-c", f"import {TRAINER}"]
+    estimating = ["-m", "tpugraphs", "estimate", "--module", TRAINER, "--device"]
+    estimating += [str(cluster_of(step)), "--", *script.args]
+    _seconds_and_gibibytes(importing)  # The first import also compiles Python's bytecode.
+    import_seconds, _ = _seconds_and_gibibytes(importing)
+    seconds, gibibytes = _seconds_and_gibibytes(estimating)
+    print(f"{step.id} takes {seconds:.0f} s, and importing MaxText {import_seconds:.0f} s.")
+    return [
+        at_most("seconds beyond the imports", seconds - import_seconds, 20, None, TIMED),
+        at_most("GiB of all processes together", gibibytes, 2, None, TIMED),
+    ]
+
+
+def _seconds_and_gibibytes(arguments: list[str]) -> tuple[float, float]:
+    """Runs Python, and returns its time and the most that it and its descendants held at once."""
+    started = time.monotonic()
+    most_bytes = 0
+    with psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                most_bytes = max(most_bytes, sum(member.memory_info().rss for member in family))
+            time.sleep(_POLL_SECONDS)
+    if process.returncode:
+        sys.exit(f"Failed: python {' '.join(arguments)}")
+    return time.monotonic() - started, most_bytes / 2**30
+
+
 def main(*words: str) -> None:
     """Prints the tables and the verdict."""
     warnings.simplefilter("ignore")
@@ -205,6 +242,8 @@ def main(*words: str) -> None:
     figures = published_figures(rows) if rows else []
     if not words or "plans" in words:
         figures.append(plan_figure())
+    if not words or "limits" in words:
+        figures += limit_figures(steps["rec-v6e-llama70b-256-b1024"])
     report(figures)
 
 

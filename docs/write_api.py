@@ -23,12 +23,13 @@ MODULES = ("layers", "losses", "metrics")  # Each of these has a section of its 
 # Each topic lists the names that are defined in these parts of the package.
 TOPICS = {
     "Time and memory": ("timing", "comparing", "programs", "scripts"),
+    "Serving and reports": ("serving", "base.report"),
     "Records and profiles": ("data",),
     "Ranking models": ("ranking.models", "ranking.training"),
     "Evaluation": ("ranking.evaluation", "ranking.contest"),
     "Measuring and tuning": ("tuning",),
     "Your own parts": ("ranking.features", "ranking.sharing", "losses"),
-    "Errors": ("base",),
+    "Errors": ("base.errors",),
 }
 INTRODUCTION = """\
 This page lists every public name, grouped by topic, and ends with the commands. If you are new

@@ -11,9 +11,11 @@ from typer.main import get_command
 
 import tpugraphs as tg
 from tests import generated
+from tests.serving.models import roofline_times
 from tpugraphs import cli
 from tpugraphs.ranking.evaluation import crossval
 from tpugraphs.ranking.training import run
+from tpugraphs.serving import deployment
 from tpugraphs.timing.costs import registry
 from tpugraphs.tuning import collection, space, tuner
 
@@ -37,6 +39,9 @@ def run_examples(page, folder, monkeypatch, extra=None):
     _write_files(folder)
     _shorten(monkeypatch)
     names, count = {"tg": tg, "record": tg.load("resnet50.npz")}, 0
+    for name, content in re.findall(r"`(\S+\.json)`:\n\n```json\n([^`]*)", page.read_text()):
+        Path(name).parent.mkdir()
+        Path(name).write_text(content)
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
         file = re.match(r"# (\w+\.py)\n", code)
         needs = next((name for name, sign in _EXTRAS.items() if sign in code), None)
@@ -95,6 +100,7 @@ def _shorten(monkeypatch):
         recipe = recipe.changed("training", steps=2, configs_per_graph=32, graphs_per_step=lists)
         return settled(recipe.changed("model", width=16), *others)
 
+    monkeypatch.setattr(deployment, "_remembered_step_times", roofline_times)
     monkeypatch.setattr(run, "settled", small)
     monkeypatch.setattr(crossval, "settled", small)
     for module in (space, collection):

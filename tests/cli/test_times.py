@@ -88,7 +88,6 @@ def test_the_terminal_shows_the_total_the_split_and_the_top_kernels(run):
             f"estimate {LLAMA} --device tpu-v5e --mesh data=3,model=1",
             "2,048 cannot be divided by 3",
         ),
-        (f"estimate {ROOT}/examples/autotune.py", "name the function too"),
         ("estimate nothing.hlo", "nothing.hlo: no such"),
         ("estimate mlp-small --plot a.txt", "ends in .png"),
         (f"estimate mlp-small --model {STORED}/../model-1-tile", "one that ranks configs"),

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 import pytest
 
 import tpugraphs as tg
-from tests.serving.models import LATENT, LLAMA, MIXTURE
+from tests.serving.models import LATENT, LLAMA, MIXTURE, roofline_times
+from tpugraphs.serving import deployment
 from tpugraphs.serving.deployment import Demand
 
 pytestmark = pytest.mark.usefixtures("quick_steps")
@@ -141,6 +143,15 @@ def test_a_plan_meets_its_targets_with_no_machine_to_spare_and_the_cheapest_lead
         pace = fewer.pace(Demand(rate=300))
         is_overloaded = 300 > 0.9 * fewer.replicas * fewer.replica.highest_rate
         assert is_overloaded or pace.first_token > 0.3 or pace.per_token > 0.012
+
+
+@pytest.mark.parametrize("device", ["gpu-h100", "gpu-h200"], ids=["measured", "unmeasured"])
+def test_a_plan_estimates_the_steps_of_each_layout_once(device, monkeypatch):
+    remembered = cache(roofline_times)
+    monkeypatch.setattr(deployment, "_remembered_step_times", remembered)
+    plan = tg.plan_serving(MIXTURE, device=device, rate=1000)
+    plan.report().draw()
+    assert remembered.cache_info().misses == len(plan.candidates)
 
 
 def test_a_plan_for_clients_and_one_for_the_cheapest_token():

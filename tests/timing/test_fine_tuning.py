@@ -39,7 +39,9 @@ def test_frozen_weights_have_no_gradients_and_narrow_ones_take_less_memory():
     adapted = estimated(DENSE, remat="none", batch=1, lora_rank=8)
     assert flops(adapted, "dot") / flops(whole, "dot") == pytest.approx(2 / 3, abs=0.03)
     in_layers = DENSE.parameters - 2 * DENSE.vocab * DENSE.d_model
-    frozen = {it: DENSE.build(lora_rank=8, weights=it)[1][-1] for it in ("bfloat16", "int8", "int4")}
+    frozen = {
+        it: DENSE.build(lora_rank=8, weights=it)[1][-1] for it in ("bfloat16", "int8", "int4")
+    }
     saved = [bytes_of(frozen["bfloat16"]) - bytes_of(frozen[it]) for it in ("int8", "int4")]
     np.testing.assert_allclose(saved, [in_layers, 1.5 * in_layers], rtol=0.03)
 

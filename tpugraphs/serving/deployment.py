@@ -37,15 +37,22 @@ class Deployment:
 
     Attributes:
         server: what one machine runs.
-        time_model: estimates the steps.
+        time_model: the user's time model.
+        device_model: its part for these devices, which estimates the steps.
         budget: has the prices.
         machines: how many there are.
     """
 
     server: Server
     time_model: TimeModel
+    device_model: DeviceModel
     budget: Budget
     machines: int = 1
+
+    @classmethod
+    def of(cls, server: Server, time_model: TimeModel, budget: Budget) -> Self:
+        """Returns the server on one machine."""
+        return cls(server, time_model, device_model(time_model, server.cluster.device), budget)
 
     @property
     def replicas(self) -> int:
@@ -62,11 +69,6 @@ class Deployment:
         """The dollars of an hour of all machines, or None if they have no price."""
         of_one = self.budget.hourly_cost(self.server.cluster)
         return of_one and self.machines * of_one
-
-    @cached_property
-    def device_model(self) -> DeviceModel:
-        """The part of the time model that answers for these devices."""
-        return device_model(self.time_model, self.server.cluster.device)
 
     @property
     def assumed(self) -> Assumptions:

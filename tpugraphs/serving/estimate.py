@@ -109,6 +109,6 @@ def estimate_serving(
         raise InputError(f"{server.shortage} {server.remedy}")
 
     budget = budget_of(None, prices, [server.cluster])
-    deployment = Deployment(server, as_time_model(time_model), budget)
+    deployment = Deployment.of(server, as_time_model(time_model), budget)
     clients = clients or deployment.replicas * server.most_slots
     return estimate_of(deployment, Demand(min(clients, requests or clients), requests))

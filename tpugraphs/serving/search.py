@@ -75,7 +75,9 @@ class Search(NamedTuple):
 
         best: tuple[float, ...] = (inf,)
         for servers in list(filter(None, fitting))[:_MOST_SIZES]:
-            trials = [self._trial(Deployment(it, self.time_model, self.budget)) for it in servers]
+            trials = [
+                self._trial(Deployment.of(it, self.time_model, self.budget)) for it in servers
+            ]
             yield from trials
             standing = min(trial.standing(self.targets) for trial in trials)
             if standing >= best:

@@ -175,7 +175,7 @@ def published_figures(rows: list[Row]) -> list[Figure]:
     table.append(["mean", "", *(f"{mean:.1%}" for mean in means.values()), ""])
     print_table(["run", "measured", *methods, "peak GiB"], table, last_apart=1)
     return [
-        at_most("published runs: mean", means["shipped"], 0.12),
+        at_most("published runs: mean", means["shipped"], 0.12, "8.6%"),
         at_least("refused architectures", sum(row.step.id in REFUSED for row in rows), 3),
     ]
 
@@ -195,7 +195,7 @@ def plan_figure() -> Figure:
         times = [f"{promised:.2f}", f"{result.seconds:.2f}", f"{errors[-1]:+.0%}"]
         table.append([f"{preset} on {device}", *times, "yes" if result.fits else "no"])
     print_table(["plan", "promised", "in MaxText", "difference", "fits"], table)
-    return at_most("plans: largest difference", max(map(abs, errors)), 0.15)
+    return at_most("plans: largest difference", max(map(abs, errors)), 0.15, "8.9%")
 
 
 def limit_figures(step: Step) -> list[Figure]:
@@ -209,8 +209,8 @@ def limit_figures(step: Step) -> list[Figure]:
     seconds, gibibytes = _seconds_and_gibibytes(estimating)
     print(f"{step.id} takes {seconds:.0f} s, and importing MaxText {import_seconds:.0f} s.")
     return [
-        at_most("seconds beyond the imports", seconds - import_seconds, 20, None, TIMED),
-        at_most("GiB of all processes together", gibibytes, 2, None, TIMED),
+        at_most("seconds beyond the imports", seconds - import_seconds, 20, "17 s", TIMED),
+        at_most("GiB of all processes together", gibibytes, 2, "1.03 GiB", TIMED),
     ]
 
 

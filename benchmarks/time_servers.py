@@ -37,20 +37,19 @@ from tpugraphs.timing.time_model import TimeModel, device_model
 
 HEADLINE = "source left out"
 # For each figure, this has the goal for its median error, and that error as the manual states it.
-GOALS: dict[str, dict[str, tuple[float, str | None]]] = {
+GOALS: dict[str, dict[str, tuple[float, str]]] = {
     "tpu": {
-        servers.THROUGHPUT: (0.15, None),
-        servers.PER_TOKEN: (0.15, None),
-        servers.FIRST_TOKEN: (0.25, None),
-        servers.DECODING: (0.15, None),
-        servers.PREFILL: (0.15, None),
+        servers.THROUGHPUT: (0.15, "7.4%"),
+        servers.PER_TOKEN: (0.15, "11.7%"),
+        servers.FIRST_TOKEN: (0.25, "10.1%"),
+        servers.DECODING: (0.15, "8.1%"),
+        servers.PREFILL: (0.15, "50.1%"),
     },
     "gpu": {
-        servers.THROUGHPUT: (0.12, None),
-        servers.PER_TOKEN: (0.12, None),
-        servers.FIRST_TOKEN: (0.25, None),
-        servers.DECODING: (0.15, None),
-        servers.PREFILL: (0.15, None),
+        servers.THROUGHPUT: (0.12, "11.8%"),
+        servers.PER_TOKEN: (0.12, "8.0%"),
+        servers.FIRST_TOKEN: (0.25, "28.4%"),
+        servers.PREFILL: (0.15, "24.4%"),
     },
 }
 ONE_ESTIMATE = "llama-70b --device tpu-v6e:2x4 --prompt 2000 --answer 300 --concurrency 32"
@@ -110,8 +109,7 @@ def accuracy_figures(platform: str, fit: ServerFit) -> Iterator[Figure]:
         return medians[HEADLINE]
 
     for name, (goal, stated) in GOALS[platform].items():
-        if name in names:
-            yield at_most(f"{platform}: {name}", add_row(name, names == name), goal, stated)
+        yield at_most(f"{platform}: {name}", add_row(name, names == name), goal, stated)
         for source in np.unique(sources[names == name]):
             add_row(f"  {source}", (names == name) & (sources == source))
     print_table([f"median error on {platform}", "rows", *errors], table)
@@ -206,8 +204,8 @@ def speed_figures() -> list[Figure]:
         estimate = run("serving", *ONE_ESTIMATE.split(), cache=cache)
         plan = run("serving", *ONE_PLAN.split(), cache=cache)
     return [
-        at_most("seconds for one estimate", estimate.seconds, 20, None, TIMED),
-        at_most("seconds for a plan over three devices", plan.seconds, 120, None, TIMED),
+        at_most("seconds for one estimate", estimate.seconds, 20, "12 s", TIMED),
+        at_most("seconds for a plan over three devices", plan.seconds, 120, "12 s", TIMED),
     ]
 
 

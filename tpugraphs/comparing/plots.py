@@ -80,7 +80,7 @@ def plot_candidates(candidates: Sequence[Candidate], *, is_decoding: bool) -> Fi
         set_ticks(axes.yaxis, axes.set_yscale, vertical.written)
     handles += _marker_handles(shown)
     axes.set_title("A bar is the 80% interval of a prediction", size=10)
-    add_legend(figure, handles, max(1, min(5, len(handles))))
+    add_legend(figure, handles, max(1, min(4, len(handles))))
     return figure
 
 

@@ -200,7 +200,7 @@ class ServingPlan:
         servers = [trial.deployment.server for trial in self._trials]
         for server in sorted(servers, key=lambda server: server.layout.devices):
             smallest.setdefault(server.cluster.device.name, str(server.replica_cluster))
-        yield f"The smallest that fits is {', or '.join(smallest.values())}."
+        yield f"The smallest that fits is {' or '.join(smallest.values())}."
 
     def _findings(self) -> Iterator[str]:
         if self.best is None:

@@ -4,8 +4,8 @@
     unshare -rn .venv-maxtext/bin/python -m benchmarks.maxtext_trainer [WORD ...]
 
 With words, only the runs whose names have one of them are estimated. The words "plans" and "limits"
-name the two other parts. Each run's recording is kept in `runs/maxtext`, so an interrupted benchmark
-resumes. MaxText's own output goes to stderr.
+name the two other parts. Each run's recording is kept in `runs/maxtext`, so an interrupted
+benchmark resumes. MaxText's own output goes to stderr.
 
 The shipped time model has learned from these runs, as `Transformer` rebuilds them. So each is also
 estimated by the model as it was before it saw any step, and by one that has learned nothing.
@@ -199,7 +199,7 @@ def plan_figure() -> Figure:
 
 
 def limit_figures(step: Step) -> list[Figure]:
-    """Times a whole estimate, with MaxText's tracing, and takes off only the time of its imports."""
+    """Times a whole estimate, with MaxText's tracing, and takes off only MaxText's imports."""
     script = script_for(settings_of(step))
     importing = ["-c", f"import {TRAINER}"]
     estimating = ["-m", "tpugraphs", "estimate", "--module", TRAINER, "--device"]

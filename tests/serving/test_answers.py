@@ -141,7 +141,7 @@ def test_a_plan_meets_its_targets_with_no_machine_to_spare_and_the_cheapest_lead
         assert candidate.time_per_token <= 0.012
         fewer = replace(candidate._deployment, machines=candidate.machines - 1)
         pace = fewer.pace(Demand(rate=300))
-        is_overloaded = 300 > 0.9 * fewer.replicas * fewer.replica.highest_rate
+        is_overloaded = 0.9 * fewer.replicas * fewer.replica.highest_rate < 300
         assert is_overloaded or pace.first_token > 0.3 or pace.per_token > 0.012
 
 

@@ -73,7 +73,7 @@ def test_a_notebook_shows_the_same_and_only_a_page_of_ours_is_replaced(tmp_path)
     estimate = tg.estimate(jax.numpy.tanh, jax.numpy.ones(1024), device="tpu-v5e")
     file = tmp_path / "page.html"
     file.write_text("<p>Mine</p>")
-    with pytest.raises(tg.InputError, match="page.html"):
+    with pytest.raises(tg.InputError, match=r"page\.html"):
         estimate.report().save(file)
     assert file.read_text() == "<p>Mine</p>"
     estimate.report().save(file, overwrite=True)

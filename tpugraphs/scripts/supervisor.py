@@ -45,6 +45,7 @@ def supervise(request: Request, seconds: float) -> bytes:
             time.sleep(_SECONDS_TO_PRINT_A_STACK)
             recording = Recording(failure=_timeout_message(seconds, _text_of(stack_file)))
         else:
+            assert status is not None  # Only a process that is not our child has none.
             recording = _answer(_text_of(recording_file), status)
         if recording.failure:
             notes = map(json.loads, _text_of(notes_file).splitlines())
@@ -57,7 +58,7 @@ def _text_of(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-def _answer(text: str, status: int | None) -> Recording:
+def _answer(text: str, status: int) -> Recording:
     if text:
         return Recording.model_validate_json(text)
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"

@@ -13,6 +13,7 @@ import tpugraphs as tg
 from tests import generated
 from tests.serving.models import roofline_times
 from tpugraphs import cli
+from tpugraphs.comparing.plans import search
 from tpugraphs.ranking.evaluation import crossval
 from tpugraphs.ranking.training import run
 from tpugraphs.serving import deployment
@@ -101,6 +102,8 @@ def _shorten(monkeypatch):
         return settled(recipe.changed("model", width=16), *others)
 
     monkeypatch.setattr(deployment, "_remembered_step_times", roofline_times)
+    monkeypatch.setattr(search, "_FIRST_WAVE_SIZE", 1)
+    monkeypatch.setattr(search, "_USUAL_WAVES", 1)
     monkeypatch.setattr(run, "settled", small)
     monkeypatch.setattr(crossval, "settled", small)
     for module in (space, collection):

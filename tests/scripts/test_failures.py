@@ -79,6 +79,10 @@ if not os.fork():
     os.setsid()
     if os.fork():
         os._exit(0)
+    for _ in range(40):  # The script ends while these are still being killed.
+        if not os.fork():
+            time.sleep(100)
+            os._exit(0)
     time.sleep(0.2)
     print("A daemon has started.")
 time.sleep(1000)
@@ -93,7 +97,7 @@ time.sleep(1000)
     def survivors():
         return [it for it in descendants if it.is_running() and it.status() != "zombie"]
 
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 20
     while survivors() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert survivors() == []

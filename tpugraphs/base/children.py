@@ -209,14 +209,23 @@ def serve() -> None:
         _kill_tree(os.getpid())
 
     in_thread(listen)
-    while request := waiting.get():
-        try:
-            function, args = cloudpickle.loads(request)
-            _send(replies, _RETURNED, function(*args) or b"")
-        except KeyboardInterrupt:
-            _send(replies, _INTERRUPTED, b"")
-        except Exception as error:
-            _send(replies, _RAISED, f"{type(error).__name__}: {error}".encode(errors="replace"))
+    try:
+        while request := waiting.get():
+            _send(replies, *_reply_to(request))
+    finally:
+        # A reply to a parent that is gone ends this process, perhaps before the listener is done.
+        _kill_descendants(psutil.Process())
+
+
+def _reply_to(request: bytes) -> tuple[int, bytes]:
+    """Makes a call, and returns the status and the content of its reply."""
+    try:
+        function, args = cloudpickle.loads(request)
+        return _RETURNED, function(*args) or b""
+    except KeyboardInterrupt:
+        return _INTERRUPTED, b""
+    except Exception as error:
+        return _RAISED, f"{type(error).__name__}: {error}".encode(errors="replace")
 
 
 def _send(stream: IO[bytes], status: int, content: bytes) -> None:
@@ -235,6 +244,15 @@ def _kill_tree(pid: int) -> None:
     """Kills a process's descendants, and then the process."""
     with suppress(psutil.Error):
         root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
+        _kill_descendants(root)
+        root.kill()
+
+
+def _kill_descendants(root: psutil.Process) -> None:
+    """Kills all processes below this one, and any that they start in the meantime."""
+    killed: set[psutil.Process] = set()
+    while newcomers := [it for it in root.children(recursive=True) if it not in killed]:
+        killed.update(newcomers)
+        for process in newcomers:
             with suppress(psutil.Error):
                 process.kill()

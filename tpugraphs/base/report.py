@@ -37,7 +37,7 @@ class Report:
         >>> import tpugraphs as tg
         >>> estimate = tg.estimate(jnp.tanh, jnp.ones(1024), device="tpu-v5e")
         >>> estimate.report().title
-        'tanh on tpu-v5e'
+        'jit_tanh on tpu-v5e'
         >>> estimate.report().save("tanh.html")  # doctest: +SKIP
     """
 

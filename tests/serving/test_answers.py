@@ -104,6 +104,7 @@ def test_the_flags_of_vllm_give_the_layout(model, mesh, flags):
         ({"mesh": {"context": 2}}, "an axis 'context'"),
         ({"mesh": {"model": 3}}, "32 heads cannot be split"),
         ({"device": "gpu-h100:8", "mesh": {"model": 4}}, "the mesh has 4 devices"),
+        ({"model": "llama-80b"}, "no such file.*llama-70b"),
         ({"device": "cpu"}, "on TPUs and GPUs"),
     ],
 )

@@ -1,6 +1,8 @@
 """What a user says of a server: its model, its requests, and its engine's settings."""
 
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from tpugraphs.base.arrays import amount_of
@@ -106,15 +108,18 @@ def count_of(name: str, value: Any) -> float:
 def _named_model(model: Transformer | StrPath) -> tuple[str, Transformer]:
     if isinstance(model, Transformer):
         return f"A model of {model.parameters / 1e9:.3g} billion weights", model
-    if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+    if not isinstance(model, str | PathLike):
         raise InputError(
             f"model is a {type(model).__name__}. Give a Transformer, a config.json, or one of: "
             f"{', '.join(PRESETS)}."
         )
     if model in PRESETS:
         return str(model), presets()[str(model)]
-    transformer = Transformer.from_config(model)
-    return config_name(model), transformer
+    if not Path(model).expanduser().exists():
+        raise InputError(
+            f"{model}: no such file. Give a config.json, or one of: {', '.join(PRESETS)}."
+        )
+    return config_name(model), Transformer.from_config(model)
 
 
 def _type(name: str, value: object, known: Any) -> str:

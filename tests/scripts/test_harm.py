@@ -129,6 +129,21 @@ def test_a_careless_script_harms_nothing(guard, script, told, tmp_path, monkeypa
     }
 
 
+def test_a_file_that_no_overlay_can_copy_brings_on_the_other_guard(script):
+    # Such a file needs two users, so the script itself raises what the kernel would.
+    path = script("")
+    Path(path).write_text("""
+import errno, os
+open("made", "w").close()
+if os.system("touch native") == 0:
+    raise OSError(errno.EOVERFLOW, "Value too large for defined data type")
+raise SystemExit("It wrote")
+""")
+    with pytest.raises(tg.InputError, match="It wrote"):
+        tg.estimate_script(path, device="v5e")
+    assert list(Path().iterdir()) == [Path(path)]
+
+
 def test_without_a_guard_a_script_runs_only_if_the_user_says_so(script, monkeypatch):
     monkeypatch.setattr(running, "GUARDS", [])
     Path(path := script("")).write_text("open('made', 'w').close(); raise SystemExit('It ran')")

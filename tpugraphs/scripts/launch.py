@@ -11,7 +11,7 @@ import runpy
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,6 +52,9 @@ def main() -> NoReturn:
         if ending.code:
             _fail(channels, f"exited before its step, with {ending.code!r}.")
     except BaseException as error:
+        # In a user's own namespace, an overlay cannot copy what has another owner or group.
+        if "overlay" in request.guards and errno.EOVERFLOW in _error_numbers(error):
+            channels.answer(json.dumps({"needs_no_overlay": True}))
         _print_traceback(error)
         _fail(channels, f"raised {cause_of(error).rstrip('.')}.{_hint_for(error)}")
     for on_end in endings:
@@ -80,15 +83,20 @@ def _print_traceback(error: BaseException) -> None:
     sys.stderr.flush()
 
 
-def _hint_for(error: BaseException | None) -> str:
-    """Returns a sentence on the guard, if that is what may have caused an error."""
+def _error_numbers(error: BaseException | None) -> Iterator[int | None]:
+    """Yields the `errno` of an error, and of each that led to it."""
     while error:
-        number = getattr(error, "errno", None)
+        yield getattr(error, "errno", None)
+        error = error.__cause__ or error.__context__
+
+
+def _hint_for(error: BaseException) -> str:
+    """Returns a sentence on the guard, if that is what may have caused an error."""
+    for number in _error_numbers(error):
         if number in _NETWORK_ERRORS:
             return " A script has no network here. Give it local or made-up data, and local paths."
         if number in _WRITING_ERRORS:
             return " The guard on your files may be the cause. Turn off what the script saves."
-        error = error.__cause__ or error.__context__
     return ""
 
 

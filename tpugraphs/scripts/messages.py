@@ -32,6 +32,7 @@ class Recording(_Message):
 
     Attributes:
         failure: why no step was found.
+        needs_no_overlay: whether the failure came from a file that an overlay cannot copy.
         programs: those of the step, in the order of their first calls.
         has_gradient: whether any of them takes a gradient.
         argument_elements: how many numbers the arguments of the first program hold.
@@ -43,6 +44,7 @@ class Recording(_Message):
     """
 
     failure: str | None = None
+    needs_no_overlay: bool = False
     programs: list[RecordedProgram] = []
     has_gradient: bool = False
     argument_elements: int = 0

@@ -1,5 +1,6 @@
 """Has a script run in other processes as far as its step, and returns what was recorded there."""
 
+import logging
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,8 @@ _ENVIRONMENT = {
     "WANDB_MODE": "disabled",
 }
 
+_log = logging.getLogger(__name__)
+
 
 def record(script: Script, cluster: Slice) -> Recording:
     """Runs a script on stand-ins for the cluster's devices, and returns its step.
@@ -51,11 +54,19 @@ def record(script: Script, cluster: Slice) -> Recording:
         places=_places(cluster),
         memory_bytes=cluster.device.memory_bytes,
     )
-    with closing(Child(_ENVIRONMENT, is_heard=True)) as child:
-        recording = Recording.model_validate_json(child.call(supervise, request, script.timeout))
+    recording = _recording_of(request, script.timeout)
+    if recording.needs_no_overlay:
+        _log.info("The script writes where another owner or group has files, so it starts again.")
+        others = [guard for guard in request.guards if guard != "overlay"]
+        recording = _recording_of(request._replace(guards=others), script.timeout)
     if recording.failure:
         raise InputError(recording.failure)
     return recording
+
+
+def _recording_of(request: Request, seconds: float) -> Recording:
+    with closing(Child(_ENVIRONMENT, is_heard=True)) as child:
+        return Recording.model_validate_json(child.call(supervise, request, seconds))
 
 
 def _places(cluster: Slice) -> list[tuple[int, tuple[int, ...], int]]:

@@ -205,7 +205,7 @@ def speed_figures() -> list[Figure]:
         plan = run("serving", *ONE_PLAN.split(), cache=cache)
     return [
         at_most("seconds for one estimate", estimate.seconds, 20, "12 s", TIMED),
-        at_most("seconds for a plan over three devices", plan.seconds, 120, "12 s", TIMED),
+        at_most("seconds for a plan over three devices", plan.seconds, 120, "51 s", TIMED),
     ]
 
 

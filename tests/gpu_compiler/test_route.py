@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import tpugraphs as tg
-from tests.timing.programs import array, dense
+from tests.timing.programs import array, dense, gradient_of_matmuls, opcodes
 
 MODEL = tg.Transformer(4, 4096, 32, 8, 128, 14336, 32000)
 
@@ -70,6 +70,15 @@ def test_a_mean_over_one_card_compiles():
     mapped = jax.shard_map(mean, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     found = tg.estimate(mapped, [array(256, mesh=mesh), array(256, 256, mesh=mesh)], device="a100")
     assert (found.route, found.network_seconds) == ("compiled", 0)
+
+
+def test_the_compiler_drops_the_roundings_of_a_checkpoint():
+    args = array(2048, 2048), array(2048, 2048)
+    gradient = gradient_of_matmuls(checkpointed=True)
+    assert "reduce_precision" in jax.jit(gradient).lower(*args).as_text()
+    saving = tg.estimate(gradient, *args, device="gpu-h100")
+    plain = tg.estimate(gradient_of_matmuls(checkpointed=False), *args, device="gpu-h100")
+    assert (saving.route, opcodes(saving)) == ("compiled", opcodes(plain))
 
 
 def test_a_ragged_dot_compiles_to_a_dense_one():

@@ -14,5 +14,13 @@ def dense(x, w):
     return jnp.tanh(x @ w)
 
 
+def gradient_of_matmuls(*, checkpointed):
+    def loss(w, x):
+        return (x @ w @ w @ w).sum()
+
+    policy = jax.checkpoint_policies.everything_saveable
+    return jax.grad(jax.checkpoint(loss, policy=policy) if checkpointed else loss)
+
+
 def opcodes(estimate):
     return sorted(kernel.opcode for kernel in estimate.kernels for _ in range(kernel.count))

@@ -12,7 +12,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import tpugraphs as tg
-from tests.timing.programs import array, dense
+from tests.timing.programs import array, dense, gradient_of_matmuls, opcodes
 from tpugraphs.compiler import gpu
 from tpugraphs.hardware.attention import Attention
 from tpugraphs.xla.internals import compilers
@@ -94,6 +94,30 @@ def test_a_sum_of_16_bit_rows_that_may_collide_is_unknown():
         return tg.estimate(lambda x, at: x.at[at].add(x[at]), *args, device="gpu-h100").unknown
 
     assert (len(unknown("bfloat16")), unknown("float32")) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+)
+@pytest.mark.parametrize(("exponent_loss", "mantissa_loss"), [(0, 0), (1, 0), (0, 1)])
+def test_a_rounding_is_a_kernel_only_if_it_loses_bits(dtype, exponent_loss, mantissa_loss):
+    widths = jnp.finfo(dtype)
+
+    def rounded_between_matmuls(x):
+        rounded = jax.lax.reduce_precision(
+            x @ x, widths.nexp - exponent_loss, widths.nmant - mantissa_loss
+        )
+        return rounded @ x
+
+    found = tg.estimate(rounded_between_matmuls, array(1024, 1024, dtype=dtype), device="gpu-h100")
+    assert ("reduce-precision" in opcodes(found)) == bool(exponent_loss or mantissa_loss)
+
+
+def test_a_checkpoint_that_saves_everything_adds_no_kernel():
+    args = array(2048, 2048), array(2048, 2048)
+    plain = tg.estimate(gradient_of_matmuls(checkpointed=False), *args, device="gpu-h100")
+    saving = tg.estimate(gradient_of_matmuls(checkpointed=True), *args, device="gpu-h100")
+    assert opcodes(saving) == opcodes(plain)
 
 
 def test_a_transformer_trains_in_fp8_and_decodes():

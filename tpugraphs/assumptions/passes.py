@@ -19,6 +19,12 @@ class PassAssumptions:
         "To find a repeated op, its attributes are compared with those of at most this many "
         "earlier ops that have the same opcode, shapes and operands.",
     )
+    drops_lossless_roundings: bool = rule(
+        by_platform(tpu=False, gpu=True, cpu=False),
+        "A rounding to the array's own precision is dropped. `jax.checkpoint` puts one on each "
+        "result that it saves, which would otherwise be a kernel between two library calls.",
+        xla_pass="AlgebraicSimplifier",
+    )
     reassociates_all_reduces: bool = rule(
         True,
         "Partial sums are added on each device, so that one all-reduce serves for several.",

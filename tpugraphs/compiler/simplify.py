@@ -26,6 +26,15 @@ _TRANSFER_STARTS = {f"{opcode}-start" for opcode in _TRANSFERS}
 _TRANSFER_ENDS = {f"{opcode}-done" for opcode in _TRANSFERS}
 # These do nothing if their result has the type and the sizes of their operand.
 _RESHAPING = {"copy", "convert", "reshape", "broadcast", "slice", "dynamic-slice", "bitcast"}
+# These are the bits of each type's exponent and mantissa.
+_FLOAT_WIDTHS = {
+    "f64": (11, 52),
+    "f32": (8, 23),
+    "bf16": (8, 7),
+    "f16": (5, 10),
+    "f8e5m2": (5, 2),
+    "f8e4m3fn": (4, 3),
+}
 
 
 def simplified(body: Body, assumed: Assumptions) -> Body:
@@ -35,7 +44,7 @@ def simplified(body: Body, assumed: Assumptions) -> Body:
     for original in body.ops:
         op = original.with_operands([equivalents[operand] for operand in original.operands])
         _skip_inner_cast(op)
-        equivalent = _already_computed(op)
+        equivalent = _already_computed(op, assumed)
         if equivalent is None:
             _rewrite(op, original, assumed)
             equivalent = merger.first_equal_to(op)
@@ -108,7 +117,7 @@ def _skip_inner_cast(op: Op) -> None:
         op.operands[0] = source
 
 
-def _already_computed(op: Op) -> Op | None:
+def _already_computed(op: Op, assumed: Assumptions) -> Op | None:
     """Returns the op whose value this one only hands on, or None if this one does any work."""
     if not op.operands:
         return None
@@ -119,6 +128,8 @@ def _already_computed(op: Op) -> Op | None:
 
     if opcode in _RESHAPING:
         does_nothing = operand.shape.dims == op.shape.dims and operand.shape.dtype == op.shape.dtype
+    elif opcode == "reduce-precision":
+        does_nothing = assumed.drops_lossless_roundings and _keeps_every_bit(op)
     elif opcode == "all-reduce" and len(op.operands) == 1:  # As XLA's AllReduceSimplifier.
         group = group_of(op)
         does_nothing = group is not None and len(group) == 1
@@ -128,6 +139,12 @@ def _already_computed(op: Op) -> Op | None:
     else:
         does_nothing = opcode in _TRANSFER_ENDS  # Its start has become the whole transfer.
     return operand if does_nothing else None
+
+
+def _keeps_every_bit(rounding: Op) -> bool:
+    """Says whether a `reduce-precision` rounds to the very type that its array has."""
+    widths = (rounding.proto.exponent_bits, rounding.proto.mantissa_bits)
+    return widths == _FLOAT_WIDTHS.get(rounding.shape.dtype)
 
 
 def _rewrite(op: Op, original: Op, assumed: Assumptions) -> None:

@@ -246,6 +246,8 @@ class Instruction(Message):
     window: Annotated[Window, 15]
     convolution: Annotated[ConvolutionAxes, 16]
     slices: Annotated[list[Slice], 17]
+    exponent_bits: Annotated[int, 18]
+    mantissa_bits: Annotated[int, 19]
     dynamic_slice_sizes: Annotated[list[int], 20]
     padding: Annotated[Padding, 21]
     custom_call_target: Annotated[bytes, 28]

@@ -72,7 +72,7 @@ def main() -> None:
     rows = [[name, *(f"{error:+.0%}" for error in row.values())] for name, row in errors.items()]
     rows.append(["mean", *(f"{mean:.1%}" for mean in means.values())])
     print_table(["step", *methods], rows, last_apart=1)
-    report([at_most("adapters: mean", means["source left out"], 0.2, "21.0%")])
+    report([at_most("adapters: mean", means["source left out"], 0.2, "20.4%")])
 
 
 if __name__ == "__main__":

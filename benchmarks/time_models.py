@@ -88,7 +88,7 @@ def main() -> None:
     report(
         [
             at_most("family left out: mean", by_family.mean(), 0.18, "15.0%"),
-            at_most("family left out: median", np.median(by_family), 0.13, "10.5%"),
+            at_most("family left out: median", np.median(by_family), 0.13, "10.4%"),
             at_most("the worst family's mean", worst_family, 0.3, "35.8%"),
             at_most("source left out: mean", errors(judged).mean(), 0.15, "14.6%"),
             at_most("source left out: median", np.median(errors(judged)), 0.11, "10.3%"),

@@ -46,10 +46,10 @@ GOALS: dict[str, dict[str, tuple[float, str]]] = {
         servers.PREFILL: (0.15, "50.1%"),
     },
     "gpu": {
-        servers.THROUGHPUT: (0.12, "11.8%"),
-        servers.PER_TOKEN: (0.12, "8.0%"),
-        servers.FIRST_TOKEN: (0.25, "28.4%"),
-        servers.PREFILL: (0.15, "24.4%"),
+        servers.THROUGHPUT: (0.12, "12.0%"),
+        servers.PER_TOKEN: (0.12, "8.2%"),
+        servers.FIRST_TOKEN: (0.25, "28.5%"),
+        servers.PREFILL: (0.15, "24.2%"),
     },
 }
 ONE_ESTIMATE = "llama-70b --device tpu-v6e:2x4 --prompt 2000 --answer 300 --concurrency 32"

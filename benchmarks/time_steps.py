@@ -109,7 +109,7 @@ def _verdicts_on_memory(platform: str) -> tuple[float, int]:
 def _gpu_figures(judged: Sequence[Judged]) -> list[Figure]:
     said_to_fit, _ = _verdicts_on_memory("gpu")
     return [
-        at_most("training: mean", errors(judged).mean(), 0.15, "14.6%"),
+        at_most("training: mean", errors(judged).mean(), 0.15, "15.1%"),
         at_least("in the interval", share_in_interval(judged), 0.7),
         at_least("ran, and are said to fit", said_to_fit, 0.95),
     ]

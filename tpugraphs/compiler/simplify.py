@@ -16,7 +16,7 @@ from tpugraphs.xla.attributes import attributes_of, group_of, placement_of
 from tpugraphs.xla.control import fixed_branch, trip_count
 from tpugraphs.xla.kernels import CONTROL, synchronous
 from tpugraphs.xla.program import Body, Op
-from tpugraphs.xla.shapes import HOST_SPACE, Shape, shape_of
+from tpugraphs.xla.shapes import FLOAT_WIDTHS, HOST_SPACE, Shape, shape_of
 
 _EFFECTS = {"infeed", "outfeed", "send", "send-done", "recv", "recv-done"}
 _NEVER_MERGED = {*_EFFECTS, *CONTROL, "parameter", "rng", "custom-call", "opt-barrier", "after-all"}
@@ -26,15 +26,6 @@ _TRANSFER_STARTS = {f"{opcode}-start" for opcode in _TRANSFERS}
 _TRANSFER_ENDS = {f"{opcode}-done" for opcode in _TRANSFERS}
 # These do nothing if their result has the type and the sizes of their operand.
 _RESHAPING = {"copy", "convert", "reshape", "broadcast", "slice", "dynamic-slice", "bitcast"}
-# These are the bits of each type's exponent and mantissa.
-_FLOAT_WIDTHS = {
-    "f64": (11, 52),
-    "f32": (8, 23),
-    "bf16": (8, 7),
-    "f16": (5, 10),
-    "f8e5m2": (5, 2),
-    "f8e4m3fn": (4, 3),
-}
 
 
 def simplified(body: Body, assumed: Assumptions) -> Body:
@@ -144,7 +135,7 @@ def _already_computed(op: Op, assumed: Assumptions) -> Op | None:
 def _keeps_every_bit(rounding: Op) -> bool:
     """Says whether a `reduce-precision` rounds to the very type that its array has."""
     widths = (rounding.proto.exponent_bits, rounding.proto.mantissa_bits)
-    return widths == _FLOAT_WIDTHS.get(rounding.shape.dtype)
+    return widths == FLOAT_WIDTHS.get(rounding.shape.dtype)
 
 
 def _rewrite(op: Op, original: Op, assumed: Assumptions) -> None:

@@ -15,6 +15,15 @@ TYPE_NAMES = str.split(
     "f8e5m2 f8e4m3fn s4 u4 f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s2 u2 f8e4m3 f8e3m4 s1 u1 "
     "f4e2m1fn f8e8m0fnu buffer f6e3m2fn f6e2m3fn"
 )
+# These are the bits of each float type's exponent and mantissa.
+FLOAT_WIDTHS = {
+    "f64": (11, 52),
+    "f32": (8, 23),
+    "bf16": (8, 7),
+    "f16": (5, 10),
+    "f8e5m2": (5, 2),
+    "f8e4m3fn": (4, 3),
+}
 HOST_SPACE = 5  # This is XLA's number for the host's memory.
 _TUPLE_TYPE = TYPE_NAMES.index("tuple")
 _TOO_MANY_ELEMENTS = 2**80  # Only a size that stands for "unknown" makes an array this large.

@@ -203,6 +203,8 @@ def test_every_sample_file_ranks(run, sample, tile_model):
 def test_a_second_process_compiles_nothing_and_a_torn_entry_heals(tmp_path):
     command = [sys.executable, "-m", "tpugraphs", "rank", "blank", "--model", "model"]
     environment = os.environ | {"TPUGRAPHS_CACHE": str(tmp_path / "cache")}
+    # A fast machine compiles so small a model too quickly for it to be cached by default.
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     first = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     environment["JAX_LOG_COMPILES"] = "1"
     second = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
@@ -218,3 +220,14 @@ def test_a_second_process_compiles_nothing_and_a_torn_entry_heals(tmp_path):
     )
     assert "Error reading" not in third.stderr
     assert fourth.stderr.count("compilation cache hit") == fourth.stderr.count("Compiling ")
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, 0.1), ("5", 5)])
+def test_short_compilations_are_cached_unless_the_user_sets_a_limit(monkeypatch, chosen, expected):
+    if chosen:
+        monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", chosen)
+    code = (
+        "import jax; from tpugraphs.cli.compilation import use_compilation_cache;"
+        "use_compilation_cache(); print(jax.config.jax_persistent_cache_min_compile_time_secs)"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == expected

@@ -27,8 +27,10 @@ def use_compilation_cache() -> None:
     with suppress(OSError):  # A read-only home folder only makes starting slower.
         folder.mkdir(parents=True, exist_ok=True)
         _remove_damaged_entries(folder)
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    if not os.access(folder, os.W_OK):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_COMPILE_SECONDS)
 
 

@@ -23,7 +23,7 @@ def test_it_finds_the_smallest_that_fits_and_stops_when_chips_stop_paying():
     comparison = tg.compare(wide_layer, device="v5e:any", mesh="x")
     assert comparison.smallest.device == comparison.device == "tpu-v5e:2x2"
     assert comparison.best == {"device": "v5e:2x2", "mesh": {"x": 4}}
-    assert sorted(candidate.chips for candidate in comparison.candidates) == [1, 2, 4, 8]
+    assert sorted(candidate.chips for candidate in comparison.candidates) == [1, 4, 8]
     assert str(comparison).startswith("Cheapest on tpu-v5e:2x2")
     assert "more chip-hours" in comparison.reason
     assert comparison.reason.endswith("The smallest that fits is tpu-v5e:2x2.")

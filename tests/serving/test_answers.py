@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import islice, product
 
 import pytest
 
@@ -11,6 +11,7 @@ import tpugraphs as tg
 from tests.serving.models import LATENT, LLAMA, MIXTURE, roofline_times
 from tpugraphs.serving import deployment
 from tpugraphs.serving.deployment import Demand
+from tpugraphs.serving.machines import machine_named, servers_by_size
 
 pytestmark = pytest.mark.usefixtures("quick_steps")
 PRICES = {"tpu-v6e": 2.7, "gpu-h100": 3}
@@ -65,8 +66,32 @@ def test_replicas_share_the_clients_and_the_price_counts_the_prompts():
     assert one.cost_per_million_tokens > 1.2 * short.cost_per_million_tokens
 
 
+@pytest.mark.parametrize(
+    ("device", "rented_chips"),
+    # These are the smallest machines that Google Cloud rents for replicas of 1, 2, 4 and 8 devices.
+    {
+        "tpu-v2": [4, 4, 4, 4],
+        "tpu-v3": [4, 4, 4, 4],
+        "tpu-v4": [4, 4, 4, 8],
+        "tpu-v5e": [1, 4, 4, 8],
+        "tpu-v5p": [4, 4, 4, 8],
+        "tpu-v6e": [1, 4, 4, 8],
+        "tpu-7x": [1, 1, 4, 4],
+        "gpu-h100": [1, 2, 4, 8],
+    }.items(),
+)
+def test_a_replica_of_any_size_is_priced_on_a_machine_that_is_sold(device, rented_chips):
+    job = served()._deployment.server.job
+    sizes = servers_by_size(job, machine_named(f"{device}:any"))
+    assert [servers[0].cluster.chips for servers in islice(sizes, 4)] == rented_chips
+
+
+def test_the_smallest_that_fits_is_a_machine_and_not_a_replicas_part_of_it(run):
+    assert "smallest that fits is tpu-v5e:2x2." in run("serving llama-8b --device v5e:any").out
+
+
 def test_any_size_is_the_smallest_that_holds_the_clients():
-    assert served(device="tpu-v5e:any", concurrency=1).device == "tpu-v5e:2x1"
+    assert served(device="tpu-v5e:any", concurrency=1).device == "tpu-v5e:2x2"
     roomy = served(device="tpu-v5e:any", concurrency=100)
     assert roomy.batch == 100 > served(device=f"tpu-v5e:{roomy.chips // 2}").batch
 
@@ -200,5 +225,5 @@ def test_the_command_gives_what_python_does(run, tmp_path):
     assert printed == served("llama-8b", concurrency=8).as_json()
     assert run(line, "--model", tmp_path / "model")["tokens_per_second"] == pytest.approx(300)
     plan = run("serving llama-8b --device v5e:any --json --plot", tmp_path / "plan.svg")
-    assert plan["smallest"]["device"] == "tpu-v5e:2x1"
+    assert plan["smallest"]["device"] == "tpu-v5e:2x2"
     assert "time to the first token" in (tmp_path / "plan.svg").read_text()

@@ -62,6 +62,7 @@ class Device:
         wraps_at: An axis has its ends joined, as in a torus, if its length is a multiple of this.
             In three dimensions, all axes must be such multiples. With 0, no ends are joined.
         topologies: The slices that exist, smallest first, except those that are made of cubes.
+        unsold_topologies: Those of them that are parts of a host, and cannot be rented alone.
         most_cubes: The larger slices are made of up to this many cubes of 4x4x4 chips.
         counted_per_chip: What one chip counts for in Google Cloud's names, such as `v5p-128`.
         model_assumptions: The `Assumptions` of the time model that is asked about the device, or
@@ -94,6 +95,7 @@ class Device:
     axes: Annotated[int, Field(ge=1, le=3)] = 1
     wraps_at: _Count = 0
     topologies: tuple[_Topology, ...] = ()
+    unsold_topologies: tuple[_Topology, ...] = ()
     most_cubes: Annotated[int, Field(ge=0, le=512)] = 0
     counted_per_chip: _Count = 1
     model_assumptions: Any = field(default=None, repr=False)

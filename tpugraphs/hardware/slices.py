@@ -169,14 +169,17 @@ def without_any(name: str) -> str | None:
 def sizes_sold(device: Device) -> list[Slice]:
     """Returns the clusters of a device that are sold, smallest first.
 
-    For TPUs those are the default topologies of a power of two of chips. GPUs come as a power of
-    two of cards.
+    For TPUs those are the default topologies of a power of two of chips, without the parts of a
+    host that cannot be rented alone. GPUs come as a power of two of cards.
     """
     if device.platform != "tpu":
         counts = [2**power for power in range(MOST_DEVICES.bit_length())]
         return [Slice(device, (count,)) for count in counts]
-    topologies = sorted(_default_topologies(device).items())
-    return [Slice(device, topology) for chips, topology in topologies if chips.bit_count() == 1]
+    return [
+        Slice(device, topology)
+        for chips, topology in sorted(_default_topologies(device).items())
+        if chips.bit_count() == 1 and _topology_text(topology) not in device.unsold_topologies
+    ]
 
 
 def _device_named(name: str, text: str) -> Device:

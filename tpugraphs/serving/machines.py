@@ -37,18 +37,26 @@ def smallest_server(job: Job, device: Device, clients: float) -> Server:
     return server
 
 
+def _smallest_machines(device: Device) -> Iterator[tuple[Slice, int]]:
+    """Yields each power of two of devices, with the smallest machine that is sold with so many."""
+    devices = 1
+    for machine in sizes_sold(device):
+        while devices <= machine.size:
+            yield machine, devices
+            devices *= 2
+
+
 def servers_by_size(job: Job, machine: Machine) -> Iterator[list[Server]]:
     """Yields the servers of each size of replica, smallest first, whether they fit or not.
 
-    A machine of a stated size is filled with replicas. Otherwise each replica is a machine.
+    A machine of a stated size is filled with replicas. Otherwise each size of replica gets the
+    smallest machine that is sold and holds it, which may have room for several.
     """
     cluster = machine.cluster
     if cluster.topology:
         sizes = [(cluster, ways) for ways in range(1, cluster.size + 1) if cluster.size % ways == 0]
     else:
-        sizes = [(sold, sold.size) for sold in sizes_sold(cluster.device)]
-        if cluster.device.devices_per_chip > 1:  # One chip may hold two replicas.
-            sizes.insert(0, (sizes[0][0], 1))
+        sizes = list(_smallest_machines(cluster.device))
     for rented, devices in sizes:
         layouts = layouts_of(job, rented, devices)
         if layouts:

@@ -199,7 +199,7 @@ class ServingPlan:
         smallest: dict[str, str] = {}
         servers = [trial.deployment.server for trial in self._trials]
         for server in sorted(servers, key=lambda server: server.layout.devices):
-            smallest.setdefault(server.cluster.device.name, str(server.replica_cluster))
+            smallest.setdefault(server.cluster.device.name, str(server.cluster))
         yield f"The smallest that fits is {' or '.join(smallest.values())}."
 
     def _findings(self) -> Iterator[str]:
